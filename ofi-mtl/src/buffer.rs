@@ -1,0 +1,103 @@
+//! Buffers that are lent to the engine for longer than a call.
+//!
+//! Making a [`Source`] or a [`Sink`] is the unsafe step: the maker promises that the memory stays
+//! valid until the engine reports the operation finished, and the engine reports that only once no
+//! transport holds a copy. Every access is checked against the buffer's length.
+
+use std::ptr::NonNull;
+
+/// Bytes to be sent.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Source {
+    start: *const u8,
+    len: usize,
+}
+
+/// Room for bytes to be received.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sink {
+    start: *mut u8,
+    len: usize,
+}
+
+// SAFETY: the maker lends the memory to the engine, whichever thread runs it.
+unsafe impl Send for Source {}
+// SAFETY: as for `Source`.
+unsafe impl Send for Sink {}
+
+impl Source {
+    pub(crate) const EMPTY: Self = Self { start: NonNull::dangling().as_ptr(), len: 0 };
+
+    /// # Safety
+    /// `start` is not null, and its `len` bytes stay readable and unchanged until the operation ends.
+    #[inline]
+    pub(crate) unsafe fn new(start: *const u8, len: usize) -> Self {
+        Self { start, len }
+    }
+
+    #[inline]
+    pub(crate) fn len(self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub(crate) fn as_ptr(self) -> *const u8 {
+        self.start
+    }
+
+    /// At most `len` bytes from `offset` on.
+    #[inline]
+    pub(crate) fn part(self, offset: usize, len: usize) -> Self {
+        let offset = offset.min(self.len);
+        Self { start: self.start.wrapping_add(offset), len: len.min(self.len - offset) }
+    }
+
+    #[inline]
+    pub(crate) fn bytes(&self) -> &[u8] {
+        // SAFETY: the maker promised that these bytes are readable and unchanged.
+        unsafe { std::slice::from_raw_parts(self.start, self.len) }
+    }
+}
+
+impl Sink {
+    pub(crate) const EMPTY: Self = Self { start: NonNull::dangling().as_ptr(), len: 0 };
+
+    /// # Safety
+    /// `start` is not null, and its `len` bytes stay writable and untouched by others until the
+    /// operation ends. They need not be initialised.
+    #[inline]
+    pub(crate) unsafe fn new(start: *mut u8, len: usize) -> Self {
+        Self { start, len }
+    }
+
+    #[inline]
+    pub(crate) fn len(self) -> usize {
+        self.len
+    }
+
+    #[inline]
+    pub(crate) fn as_ptr(self) -> *mut u8 {
+        self.start
+    }
+
+    /// At most `len` bytes from `offset` on.
+    #[inline]
+    pub(crate) fn part(self, offset: usize, len: usize) -> Self {
+        let offset = offset.min(self.len);
+        Self { start: self.start.wrapping_add(offset), len: len.min(self.len - offset) }
+    }
+
+    /// Stores as much of `bytes` as fits.
+    #[inline]
+    pub(crate) fn fill(self, bytes: &[u8]) {
+        // SAFETY: both ranges hold that many bytes, and nobody else has a slice of a lent sink.
+        unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), self.start, bytes.len().min(self.len)) }
+    }
+}
+
+/// A receive buffer that is made once the message's length is known.
+pub(crate) trait Growable: std::any::Any + Send {
+    /// Room for `len` bytes, or for fewer if that is past the owner's limit. A later call replaces
+    /// the room. It stays valid while the value lives, wherever its box moves.
+    fn make_room(&mut self, len: usize) -> Sink;
+}

@@ -1,0 +1,4 @@
+//! What the engine needs of the outside world. The simulator stands in at these traits.
+
+pub(crate) mod rail;
+pub(crate) mod watch;

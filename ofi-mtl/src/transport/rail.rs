@@ -1,0 +1,162 @@
+//! One reliable-datagram endpoint with tagged messages.
+
+use std::os::fd::RawFd;
+
+use crate::buffer::{Sink, Source};
+use crate::{Error, Result};
+
+/// What a rail can do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct RailLimits {
+    /// Usable match bits, counted from bit 0.
+    pub(crate) tag_bits: u32,
+    pub(crate) cq_data_bytes: usize,
+    pub(crate) inject_size: usize,
+    pub(crate) max_msg_size: usize,
+    /// How many receives may be posted at once.
+    pub(crate) receive_room: usize,
+    /// Whether a receive that names a sender matches only that sender, whatever its CQ data.
+    pub(crate) directed_receive: bool,
+    /// Whether `register` and `read` work.
+    pub(crate) remote_read: bool,
+}
+
+/// A peer's entry in a rail's address vector.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Route(pub(crate) u64);
+
+/// An accepted operation. A handle is never mistaken for a later operation's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Operation(pub(crate) u64);
+
+/// Where a tagged message goes, and what it is matched by.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Label {
+    pub(crate) to: Route,
+    pub(crate) bits: u64,
+    pub(crate) data: Option<u64>,
+}
+
+/// Which tagged messages a receive or a peek accepts.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Filter {
+    pub(crate) from: Option<Route>,
+    pub(crate) bits: u64,
+    pub(crate) ignore: u64,
+}
+
+/// How a peer names a registered buffer: `base` stands for its first byte.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(crate) struct RemoteKey {
+    pub(crate) key: u64,
+    pub(crate) base: u64,
+}
+
+/// The owner's handle of a registered buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Registration(pub(crate) u64);
+
+/// Why an operation was not accepted. No completion follows.
+#[derive(Debug)]
+pub(crate) enum Refusal {
+    /// Try again after polling.
+    Busy,
+    Failed(Error),
+}
+
+/// A tagged message, as a completion describes it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Tagged {
+    pub(crate) bits: u64,
+    /// Meaningless unless the sender gave some.
+    pub(crate) data: u64,
+    /// The length that was sent, so more than the buffer's if it was truncated. Where the provider
+    /// does not tell by how much, the buffer's length plus one.
+    pub(crate) len: usize,
+}
+
+#[derive(Debug)]
+pub(crate) enum Outcome {
+    /// A send or a read has let go of its buffer.
+    Done,
+    /// A receive ended, or a peek found this.
+    Matched(Tagged),
+    /// A peek found nothing.
+    NoMessage,
+    Cancelled,
+    Failed(Error),
+}
+
+/// The end of the operation that was given `token`.
+#[derive(Debug)]
+pub(crate) struct Completion {
+    pub(crate) token: u64,
+    pub(crate) outcome: Outcome,
+}
+
+/// How to wait for a rail's next event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Rest {
+    /// There is work to do: poll first.
+    Busy,
+    /// Sleep until this descriptor is readable.
+    Until(RawFd),
+    /// The provider wakes nobody: sleep briefly.
+    Nap,
+}
+
+/// Messages to one peer are matched in the order sent, but may complete in any order. Each accepted
+/// operation but `inject` ends in exactly one completion, unless it is abandoned or the rail reopens.
+/// No call blocks. Dropping a rail lets go of every buffer.
+pub(crate) trait Rail: Send {
+    /// `PROVIDER@DOMAIN`.
+    fn name(&self) -> &str;
+    fn limits(&self) -> RailLimits;
+    fn address(&self) -> &[u8];
+    /// Checks a peer's address, which may be any bytes, and enters it.
+    fn route(&mut self, address: &[u8]) -> Result<Route>;
+
+    /// Sends at most `inject_size` bytes, which are free again on return.
+    fn inject(&mut self, label: Label, bytes: &[u8]) -> Result<(), Refusal>;
+    fn send(&mut self, label: Label, source: Source, token: u64) -> Result<Operation, Refusal>;
+    /// A message of up to `longest` bytes may match. If that is more than `sink` holds, the rail
+    /// keeps the provider from truncating where it can, since most lose the length or more.
+    fn receive(
+        &mut self,
+        filter: Filter,
+        sink: Sink,
+        longest: usize,
+        token: u64,
+    ) -> Result<Operation, Refusal>;
+    /// Looks for an unexpected message. With `claim`, a hit is set aside, and the handle stays good
+    /// for one successful `receive_claimed`.
+    fn peek(&mut self, filter: Filter, claim: bool, token: u64) -> Result<Operation, Refusal>;
+    fn receive_claimed(
+        &mut self,
+        claim: Operation,
+        sink: Sink,
+        longest: usize,
+        token: u64,
+    ) -> Result<Operation, Refusal>;
+    /// Asks to withdraw a receive. Only its completion tells whether that worked. The rail itself
+    /// repeats a request that the provider defers.
+    fn cancel(&mut self, receive: Operation);
+    /// Gives up on an operation with a dead peer: revokes its registration and reports no completion.
+    fn abandon(&mut self, operation: Operation);
+
+    /// Lets peers read `source` until it is revoked or the rail reopens.
+    fn register(&mut self, source: Source) -> Result<(Registration, RemoteKey)>;
+    /// Does nothing for a registration that has already ended.
+    fn revoke(&mut self, registration: Registration);
+    /// Fills `sink` from the peer's registered memory at `at.base`.
+    fn read(&mut self, from: Route, at: RemoteKey, sink: Sink, token: u64) -> Result<Operation, Refusal>;
+
+    /// Drives the provider and appends what has ended. An error means that the rail is broken.
+    fn poll(&mut self, completions: &mut Vec<Completion>) -> Result<()>;
+    fn rest(&mut self) -> Rest;
+    /// Closes the endpoint, which lets go of every buffer and ends every operation, route and
+    /// registration without a completion, and opens it again under a new address. After an error
+    /// the rail is closed and refuses everything, and may be reopened again.
+    fn reopen(&mut self) -> Result<()>;
+}

@@ -1,0 +1,28 @@
+//! What the kernel knows of a peer. Silence proves nothing, so only this may call a peer gone.
+
+use std::time::Duration;
+
+/// News of a watched peer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Sign {
+    /// Its process ended or its endpoint closed. Nothing follows this.
+    Gone,
+    /// Its kernel stopped answering on this rail. Rails start as up.
+    RailDown(usize),
+    RailUp(usize),
+    /// What it last gave to [`Watch::announce`].
+    Notice(Vec<u8>),
+}
+
+/// No call blocks. A peer that is busy or stopped gives no sign.
+pub(crate) trait Watch: Send {
+    /// What a peer needs in order to watch this endpoint.
+    fn address(&self) -> Vec<u8>;
+    /// Starts watching. `address` may be any bytes. A peer that is not `on_fabric` shares this
+    /// host, and only its end is reported.
+    fn watch(&mut self, peer: u32, address: &[u8], on_fabric: bool, now: Duration);
+    fn forget(&mut self, peer: u32);
+    /// Tells present and future watchers, over any rail that works. Replaces the last notice.
+    fn announce(&mut self, notice: &[u8]);
+    fn poll(&mut self, now: Duration, signs: &mut Vec<(u32, Sign)>);
+}
