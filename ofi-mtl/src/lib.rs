@@ -1,11 +1,13 @@
 //! Tagged messages with MPI's matching rules, over libfabric and shared memory.
 
 mod buffer;
+mod config;
 mod error;
 mod log;
 mod status;
 mod transport;
 
+pub use config::{Config, LayoutChoice, Matching, RailChoice, Rendezvous};
 pub use error::{Error, ErrorKind, Result};
 pub use log::LogLevel;
 pub use status::Status;

@@ -1,4 +1,5 @@
 //! What the engine needs of the outside world. The simulator stands in at these traits.
 
+pub(crate) mod process;
 pub(crate) mod rail;
 pub(crate) mod watch;
