@@ -2,4 +2,5 @@
 
 pub(crate) mod process;
 pub(crate) mod rail;
+pub(crate) mod sentinel;
 pub(crate) mod watch;

@@ -1,0 +1,149 @@
+//! Asks the kernel whether a peer lives and which rails reach it.
+//!
+//! A pidfd tells the end of a process in our pid space. For a peer on the fabric we also hold a TCP
+//! connection on each rail. The peer's kernel accepts it and acknowledges its probes, so a peer that
+//! is busy or stopped looks healthy.
+//!
+//! Limits: connections wait in the listener's backlog while the peer makes no progress. Past
+//! `net.core.somaxconn` of them on one rail (4,096 by default), further watchers see that rail as down
+//! until the peer polls again. So does a watcher whose connections a firewall drops.
+
+mod exit;
+mod interface;
+mod link;
+mod listener;
+mod peer;
+mod poller;
+mod tcp;
+mod wire;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use self::link::{Link, Pace};
+use self::listener::Listeners;
+use self::peer::Peer;
+use self::poller::{Poller, Token};
+use self::wire::{Address, Identity};
+use super::watch::{Sign, Watch};
+use crate::{Error, ErrorKind, Result};
+
+pub(crate) struct Sentinel {
+    address: Address,
+    /// Our address on each rail that has one.
+    rails: Vec<Option<IpAddr>>,
+    /// Every address of this network namespace.
+    local_ips: Vec<IpAddr>,
+    poller: Poller,
+    listeners: Listeners,
+    peers: BTreeMap<u32, Peer>,
+    /// No peer's timer runs out before this.
+    due: Duration,
+}
+
+impl Sentinel {
+    /// Takes each rail's IP address, if it has one. With no rails there is no socket.
+    pub(crate) fn open(rails: &[Option<IpAddr>]) -> Result<Self> {
+        Self::try_open(rails).map_err(|error| {
+            Error::new(
+                ErrorKind::Transport,
+                format!(
+                    "cannot set up the watch for dead peers: {error}; check that /proc is mounted, \
+                     that the rails' interfaces are up and that `ulimit -n` leaves room"
+                ),
+            )
+        })
+    }
+
+    fn try_open(rails: &[Option<IpAddr>]) -> io::Result<Self> {
+        let rails: Vec<_> = rails.iter().map(|ip| ip.filter(interface::names_a_host)).collect();
+        let interfaces = if rails.is_empty() { Vec::new() } else { if_addrs::get_if_addrs()? };
+        let identity = Identity::new()?;
+        let poller = Poller::new()?;
+        let mut listeners = Listeners::new(&identity);
+        let mut ports = Vec::new();
+        for rail in &rails {
+            let ip = rail.unwrap_or_else(|| interface::best(&interfaces));
+            let bound = rail.unwrap_or(interface::wildcard(ip));
+            let port = listeners
+                .listen(bound, &poller)
+                .map_err(|error| io::Error::other(format!("listening on {bound}: {error}")))?;
+            ports.push((ip, port).into());
+        }
+        Ok(Self {
+            address: Address { identity, listeners: ports },
+            rails,
+            local_ips: interfaces.iter().map(if_addrs::Interface::ip).collect(),
+            poller,
+            listeners,
+            peers: BTreeMap::new(),
+            due: Duration::MAX,
+        })
+    }
+
+    /// One link for each rail on which the peer's address leads to the peer.
+    fn links_to(&self, peer: u32, address: &Address) -> Vec<Link> {
+        let neighbour = self.address.identity.same_network(&address.identity);
+        let pace = if self.rails.len() > 1 { Pace::SEVERAL_RAILS } else { Pace::ONE_RAIL };
+        // Dialling ourselves in its place would be refused, and a refusal means death.
+        let leads_here = |ip: IpAddr| ip.is_loopback() || self.local_ips.contains(&ip);
+        let rails = self.rails.iter().zip(&address.listeners).enumerate();
+        rails
+            .filter(|(_, (_, remote))| neighbour || !leads_here(remote.ip()))
+            .map(|(rail, (local, &remote))| {
+                let local = local.filter(|local| interface::can_reach(*local, remote.ip()));
+                Link::new(peer, rail, local, remote, address.identity, pace)
+            })
+            .collect()
+    }
+}
+
+impl Watch for Sentinel {
+    fn address(&self) -> Vec<u8> {
+        self.address.encode()
+    }
+
+    fn watch(&mut self, peer: u32, address: &[u8], on_fabric: bool, now: Duration) {
+        let Some(address) = Address::decode(address) else { return };
+        let links = if on_fabric { self.links_to(peer, &address) } else { Vec::new() };
+        let fresh = || Peer::new(peer, address.identity, &self.address.identity.process);
+        let watched = self.peers.entry(peer).or_insert_with(fresh);
+        if watched.identity != address.identity {
+            *watched = fresh();
+        }
+        watched.add_links(links);
+        self.due = self.due.min(now);
+    }
+
+    fn forget(&mut self, peer: u32) {
+        self.peers.remove(&peer);
+    }
+
+    fn announce(&mut self, notice: &[u8]) {
+        self.listeners.announce(notice, &self.poller);
+    }
+
+    fn poll(&mut self, now: Duration, signs: &mut Vec<(u32, Sign)>) {
+        if self.peers.is_empty() && self.rails.is_empty() {
+            return;
+        }
+        for token in self.poller.ready() {
+            match token {
+                Token::Listener(rail) => self.listeners.accept(rail as usize, &self.poller),
+                Token::Watcher(slot) => self.listeners.serve(slot as usize),
+                Token::Peer(peer) => {
+                    if let Some(watched) = self.peers.get_mut(&peer) {
+                        watched.stirred = true;
+                        self.due = Duration::ZERO;
+                    }
+                }
+            }
+        }
+        if now >= self.due {
+            self.peers.retain(|_, peer| peer.advance(now, &self.poller, signs).is_continue());
+            self.due = self.peers.values().map(Peer::due).min().unwrap_or(Duration::MAX);
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! Non-blocking TCP sockets, and what the kernel knows of them.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
+use std::time::Duration;
+
+use rustix::net::RecvFlags;
+use socket2::{Domain, Socket, TcpKeepalive, Type};
+
+/// Closed on `exec`, as all of socket2's are. After `idle` the kernel probes the other end itself.
+pub(super) fn socket(address: SocketAddr, idle: Duration) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    socket.set_tcp_nodelay(true)?;
+    let keepalive = TcpKeepalive::new().with_time(idle).with_interval(Duration::from_secs(1)).with_retries(3);
+    socket.set_tcp_keepalive(&keepalive)?;
+    Ok(socket)
+}
+
+/// How many bytes the kernel took, or `None` once the connection has ended.
+pub(super) fn send(socket: &Socket, bytes: &[u8]) -> Option<usize> {
+    match socket.send_with_flags(bytes, libc::MSG_NOSIGNAL) {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Some(0),
+        result => result.ok(),
+    }
+}
+
+/// The bytes that were waiting, or `None` once the connection has ended.
+pub(super) fn receive<'a>(socket: &Socket, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+    match rustix::net::recv(socket, &mut *buffer, RecvFlags::empty()) {
+        Err(rustix::io::Errno::AGAIN) => Some(&[]),
+        Ok((0, _)) | Err(_) => None,
+        Ok((length, _)) => Some(&buffer[..length]),
+    }
+}
+
+/// Makes [`failed_by_icmp`] work for a socket that is about to dial `remote`.
+pub(super) fn record_icmp(socket: &Socket, remote: SocketAddr) -> io::Result<()> {
+    let (level, name) = match remote {
+        SocketAddr::V4(_) => (libc::IPPROTO_IP, libc::IP_RECVERR),
+        SocketAddr::V6(_) => (libc::IPPROTO_IPV6, libc::IPV6_RECVERR),
+    };
+    let on: libc::c_int = 1;
+    let length = size_of_val(&on) as libc::socklen_t;
+    // SAFETY: the socket is open, and the kernel reads `length` bytes, which is all of `on`.
+    let result = unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const on).cast(), length) };
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// A firewall's "port unreachable" gives the same error code as a host's own reset.
+pub(super) fn failed_by_icmp(socket: &Socket) -> bool {
+    rustix::net::recv(socket, &mut [0; 1], RecvFlags::ERRQUEUE).is_ok()
+}
+
+/// If bytes that were sent await their acknowledgement, how long the other kernel has been silent
+/// beyond one round trip. Bytes held back by a closed window were not sent.
+pub(super) fn overdue(socket: &Socket) -> Option<Duration> {
+    // SAFETY: the struct holds only integers.
+    let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
+    let mut length = size_of_val(&info) as libc::socklen_t;
+    // SAFETY: the socket is open, and the kernel writes at most `length` bytes, which is all of `info`.
+    let result = unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::IPPROTO_TCP,
+            libc::TCP_INFO,
+            (&raw mut info).cast(),
+            &mut length,
+        )
+    };
+    let silence = Duration::from_millis(info.tcpi_last_ack_recv.into());
+    let round_trip = Duration::from_micros(info.tcpi_rtt.into());
+    (result == 0 && info.tcpi_unacked > 0).then(|| silence.saturating_sub(round_trip))
+}
