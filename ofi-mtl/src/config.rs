@@ -63,7 +63,7 @@ impl Config {
     /// # Errors
     /// [`ErrorKind::Config`] for a bad value, or for values that contradict each other.
     pub fn from_env() -> Result<Self> {
-        Self::from_lookup(|name| std::env::var_os(name))
+        Self::from_lookup(crate::transport::fabric::read_variable)
     }
 
     pub(crate) fn from_lookup(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self> {

@@ -11,3 +11,4 @@ pub use config::{Config, LayoutChoice, Matching, RailChoice, Rendezvous};
 pub use error::{Error, ErrorKind, Result};
 pub use log::LogLevel;
 pub use status::Status;
+pub use transport::fabric::{ProviderInfo, Survey, survey};

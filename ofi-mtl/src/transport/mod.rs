@@ -1,5 +1,6 @@
 //! What the engine needs of the outside world. The simulator stands in at these traits.
 
+pub(crate) mod fabric;
 pub(crate) mod process;
 pub(crate) mod rail;
 pub(crate) mod sentinel;

@@ -1,0 +1,238 @@
+//! Asks libfabric what it has, and reads the answers.
+
+use std::ffi::{CStr, CString, c_char};
+use std::net::IpAddr;
+use std::ptr::{self, NonNull};
+
+use ofi_sys::*;
+
+use super::Want;
+use super::quirks::{self, Quirks};
+use crate::transport::rail::RailLimits;
+
+/// The room for posted receives that is asked for.
+const RECEIVE_ROOM: usize = 16_384;
+
+/// Where an offer leads: enough to choose it, and to find it again.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Site {
+    pub(super) provider: String,
+    pub(super) fabric: String,
+    pub(super) domain: String,
+    pub(super) ip: Option<IpAddr>,
+    pub(super) link_down: bool,
+    /// In bits per second, or zero if unknown.
+    pub(super) speed: u64,
+}
+
+impl Site {
+    pub(super) fn quirks(&self) -> &'static Quirks {
+        quirks::of(&self.provider)
+    }
+
+    pub(super) fn name(&self) -> String {
+        format!("{}@{}", self.provider, self.domain)
+    }
+}
+
+/// What to ask for beyond ordered, reliable, tagged messages.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Wishes {
+    caps: u64,
+    cq_data_bytes: usize,
+    receive_room: usize,
+    /// Offering to register local buffers makes some providers insist on it.
+    no_local_registration: bool,
+}
+
+/// An `fi_info` list from libfabric's allocator.
+struct Info(NonNull<fi_info>, &'static Library);
+
+// SAFETY: the list is plain data with one owner.
+unsafe impl Send for Info {}
+
+impl Info {
+    /// # Safety
+    /// `entry` is null, for an empty one, or valid.
+    unsafe fn copy(library: &'static Library, entry: *const fi_info) -> Option<Self> {
+        // SAFETY: the caller's promise.
+        NonNull::new(unsafe { (library.fi_dupinfo)(entry) }).map(|info| Self(info, library))
+    }
+
+    fn hints(library: &'static Library, provider: Option<&str>, wishes: Wishes) -> Option<Self> {
+        let provider = provider.map(CString::new).transpose().ok()?;
+        // SAFETY: an empty entry has all five attribute structs, and frees the name along with them.
+        unsafe {
+            let owner = Self::copy(library, ptr::null())?;
+            let hints = &mut *owner.0.as_ptr();
+            hints.caps = FI_TAGGED | wishes.caps;
+            hints.mode = FI_CONTEXT | FI_CONTEXT2;
+            (*hints.ep_attr).type_ = FI_EP_RDM;
+            (*hints.tx_attr).msg_order = FI_ORDER_SAS;
+            (*hints.rx_attr).msg_order = FI_ORDER_SAS;
+            (*hints.rx_attr).size = wishes.receive_room;
+            let domain = &mut *hints.domain_attr;
+            domain.threading = FI_THREAD_DOMAIN;
+            domain.control_progress = FI_PROGRESS_MANUAL;
+            domain.data_progress = FI_PROGRESS_MANUAL;
+            domain.resource_mgmt = FI_RM_ENABLED;
+            domain.cq_data_size = wishes.cq_data_bytes;
+            domain.mr_mode = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
+            if !wishes.no_local_registration {
+                domain.mr_mode |= FI_MR_LOCAL;
+            }
+            if let Some(name) = provider {
+                (*hints.fabric_attr).prov_name = libc::strdup(name.as_ptr());
+            }
+            Some(owner)
+        }
+    }
+}
+
+impl Drop for Info {
+    fn drop(&mut self) {
+        // SAFETY: the list is ours, and came from this library.
+        unsafe { (self.1.fi_freeinfo)(self.0.as_ptr()) }
+    }
+}
+
+/// One way to open an endpoint.
+pub(super) struct Offer {
+    info: Info,
+    pub(super) site: Site,
+    pub(super) limits: RailLimits,
+    pub(super) mr_mode: i32,
+    pub(super) key_bytes: usize,
+    pub(super) receive_iovs: usize,
+    pub(super) send_room: usize,
+    pub(super) av_type: fi_av_type,
+    /// Whether addresses are strings, whose lengths differ.
+    pub(super) text_addresses: bool,
+}
+
+impl Offer {
+    /// All that one provider, or every provider, has for tagged messages.
+    pub(super) fn list(library: &'static Library, provider: Option<&str>) -> Vec<Self> {
+        Self::query(library, provider, Wishes::default())
+    }
+
+    fn query(library: &'static Library, provider: Option<&str>, wishes: Wishes) -> Vec<Self> {
+        let Some(hints) = Info::hints(library, provider, wishes) else { return Vec::new() };
+        let mut first = ptr::null_mut();
+        // SAFETY: the hints are whole, and the list is read only after success and before it is freed.
+        unsafe {
+            let code =
+                (library.fi_getinfo)(API_VERSION, ptr::null(), ptr::null(), 0, hints.0.as_ptr(), &mut first);
+            let Some(list) = NonNull::new(first).filter(|_| code == 0).map(|first| Info(first, library))
+            else {
+                return Vec::new();
+            };
+            std::iter::successors(Some(list.0), |entry| NonNull::new(entry.as_ref().next))
+                .filter_map(|entry| Info::copy(library, entry.as_ptr()))
+                .map(|info| Self::read(info, wishes))
+                .collect()
+        }
+    }
+
+    /// The same site with as much of what is wanted as the provider grants.
+    pub(super) fn improved(self, want: &Want) -> Self {
+        let directed = want.directed_receive && !self.site.quirks().needs_source_in_tag;
+        let directed = if directed { FI_DIRECTED_RECV } else { 0 };
+        let read = if want.remote_read { FI_RMA | FI_READ | FI_REMOTE_READ | FI_SEND | FI_RECV } else { 0 };
+        // Most important first.
+        let steps: [&dyn Fn(Wishes) -> Wishes; 6] = [
+            &|so_far| Wishes { no_local_registration: true, ..so_far },
+            &|so_far| Wishes { cq_data_bytes: 4, ..so_far },
+            &|so_far| Wishes { caps: so_far.caps | directed, ..so_far },
+            &|so_far| Wishes { caps: so_far.caps | read, ..so_far },
+            &|so_far| Wishes { receive_room: RECEIVE_ROOM / 2, ..so_far },
+            &|so_far| Wishes { receive_room: RECEIVE_ROOM, ..so_far },
+        ];
+        let (library, site) = (self.library(), self.site.clone());
+        let ask =
+            |wishes| Self::query(library, Some(&site.provider), wishes).into_iter().find(|o| o.site == site);
+        ask(steps.iter().fold(Wishes::default(), |wishes, step| step(wishes))).unwrap_or_else(|| {
+            let (mut best, mut granted) = (self, Wishes::default());
+            for step in steps {
+                if let Some(better) = ask(step(granted)) {
+                    (best, granted) = (better, step(granted));
+                }
+            }
+            best
+        })
+    }
+
+    pub(super) fn library(&self) -> &'static Library {
+        self.info.1
+    }
+
+    pub(super) fn as_ptr(&self) -> *mut fi_info {
+        self.info.0.as_ptr()
+    }
+
+    fn read(info: Info, wishes: Wishes) -> Self {
+        // SAFETY: an entry from `fi_getinfo` has all five attribute structs.
+        let (site, caps, format, tx, rx, ep, domain) = unsafe {
+            let entry = info.0.as_ref();
+            let (tx, rx, ep, domain) = (*entry.tx_attr, *entry.rx_attr, *entry.ep_attr, *entry.domain_attr);
+            (site_of(entry), entry.caps, entry.addr_format, tx, rx, ep, domain)
+        };
+        let (quirks, version) = (site.quirks(), info.1.version());
+        let granted = |cap| caps & wishes.caps & cap != 0;
+        let tag_bits = ep.mem_tag_format.checked_ilog2().map_or(64, |highest| highest + 1);
+        let unbounded = version >= quirks.unbounded_receives_since;
+        let limits = RailLimits {
+            tag_bits: tag_bits.min(quirks.tag_bits),
+            // Without CQ data nobody tries provider matching, which needs a working peek.
+            cq_data_bytes: if version >= quirks.peek_since { domain.cq_data_size.min(8) } else { 0 },
+            inject_size: tx.inject_size.min(ep.max_msg_size),
+            max_msg_size: ep.max_msg_size,
+            receive_room: if unbounded { rx.size.max(RECEIVE_ROOM) } else { rx.size },
+            directed_receive: granted(FI_DIRECTED_RECV),
+            remote_read: granted(FI_RMA),
+        };
+        Self {
+            info,
+            site,
+            limits,
+            mr_mode: domain.mr_mode,
+            key_bytes: domain.mr_key_size,
+            receive_iovs: rx.iov_limit,
+            send_room: tx.size,
+            av_type: domain.av_type,
+            text_addresses: format == FI_ADDR_STR,
+        }
+    }
+}
+
+/// # Safety
+/// `entry` came from `fi_getinfo`.
+unsafe fn site_of(entry: &fi_info) -> Site {
+    // SAFETY: each pointer in such an entry is null or valid, and each name is terminated.
+    unsafe {
+        let text = |name: *mut c_char| {
+            if name.is_null() { String::new() } else { CStr::from_ptr(name).to_string_lossy().into_owned() }
+        };
+        let link = entry.nic.as_ref().and_then(|nic| nic.link_attr.as_ref());
+        let has_ip = matches!(entry.addr_format, FI_SOCKADDR | FI_SOCKADDR_IN | FI_SOCKADDR_IN6);
+        let address = (has_ip && !entry.src_addr.is_null())
+            .then(|| std::slice::from_raw_parts(entry.src_addr.cast::<u8>(), entry.src_addrlen));
+        Site {
+            provider: text((*entry.fabric_attr).prov_name),
+            fabric: text((*entry.fabric_attr).name),
+            domain: text((*entry.domain_attr).name),
+            ip: address.and_then(ip_of),
+            link_down: link.is_some_and(|link| link.state == FI_LINK_DOWN),
+            speed: link.map_or(0, |link| link.speed as u64),
+        }
+    }
+}
+
+/// The IP address in the bytes of a `sockaddr_in` or `sockaddr_in6`.
+pub(super) fn ip_of(address: &[u8]) -> Option<IpAddr> {
+    match u16::from_ne_bytes(*address.first_chunk()?).into() {
+        libc::AF_INET => Some((*address.get(4..)?.first_chunk::<4>()?).into()),
+        libc::AF_INET6 => Some((*address.get(8..)?.first_chunk::<16>()?).into()),
+        _ => None,
+    }
+}

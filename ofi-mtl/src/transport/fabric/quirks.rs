@@ -1,0 +1,133 @@
+//! Everything that sets one provider apart from another, beyond what it reports itself.
+
+#[derive(Debug)]
+pub(super) struct Quirks {
+    /// A provider's full name, or that of a utility provider over any core that has no row with it.
+    pub(super) name: &'static str,
+    /// Whether it may be chosen when no provider is named.
+    pub(super) automatic: bool,
+    /// Whether the adapter or its library matches well, making provider matching the default.
+    pub(super) matches_well: bool,
+    /// `FI_DIRECTED_RECV` takes all of the CQ data for the source, so it is never asked for.
+    pub(super) needs_source_in_tag: bool,
+    pub(super) one_host_only: bool,
+    /// A ceiling on what `mem_tag_format` claims.
+    pub(super) tag_bits: u32,
+    /// The first libfabric that takes any number of receives, whatever size it reports.
+    pub(super) unbounded_receives_since: Version,
+    /// The first libfabric whose `FI_PEEK` and `FI_CLAIM` work.
+    pub(super) peek_since: Version,
+    /// Whether `FI_WAIT_FD` and `fi_trywait` work, and cost a busy endpoint no system call.
+    pub(super) wait_fd: bool,
+    /// Whether a full completion queue spills into a list. Otherwise it is sized for every operation.
+    pub(super) elastic_cq: bool,
+    /// The provider that took this one's place in later versions.
+    pub(super) successor: Option<&'static str>,
+    /// libfabric's own variable that names an interface.
+    pub(super) interface_variable: Option<&'static str>,
+    /// Variables to set where the user has not.
+    pub(super) cures: &'static [(&'static str, &'static str)],
+}
+
+type Version = (u32, u32);
+const ALWAYS: Version = (0, 0);
+const NEVER: Version = (u32::MAX, 0);
+
+/// For a provider with no row.
+const UNKNOWN: Quirks = Quirks {
+    name: "",
+    automatic: false,
+    matches_well: false,
+    needs_source_in_tag: false,
+    one_host_only: false,
+    tag_bits: 64,
+    unbounded_receives_since: NEVER,
+    peek_since: ALWAYS,
+    wait_fd: false,
+    elastic_cq: false,
+    successor: None,
+    interface_variable: None,
+    cures: &[],
+};
+const ADAPTER: Quirks = Quirks { automatic: true, ..UNKNOWN };
+const SOFTWARE: Quirks = Quirks { elastic_cq: true, ..UNKNOWN };
+const RXM: Quirks = Quirks { wait_fd: true, unbounded_receives_since: (2, 0), ..SOFTWARE };
+
+/// As many unexpected messages as a C `int` can count.
+const ANY_NUMBER: &str = "2147483647";
+
+/// Fastest first.
+pub(super) static TABLE: [Quirks; 14] = [
+    Quirks { name: "cxi", matches_well: true, tag_bits: 48, ..ADAPTER },
+    Quirks { name: "efa", ..ADAPTER },
+    Quirks { name: "opx", matches_well: true, needs_source_in_tag: true, ..ADAPTER },
+    Quirks {
+        name: "psm2",
+        matches_well: true,
+        tag_bits: 60,
+        // Keeps the PSM libraries, which load along with libfabric, from ever taking signals.
+        cures: &[("IPATH_NO_BACKTRACE", "1"), ("HFI_NO_BACKTRACE", "1")],
+        ..ADAPTER
+    },
+    // A wait object would have the adapter raise an event for completions.
+    Quirks { name: "verbs;ofi_rxm", automatic: true, wait_fd: false, ..RXM },
+    // After verbs, since it also runs on other makers' adapters.
+    Quirks { name: "psm3", matches_well: true, tag_bits: 60, ..ADAPTER },
+    Quirks {
+        name: "tcp",
+        automatic: true,
+        unbounded_receives_since: ALWAYS,
+        wait_fd: true,
+        interface_variable: Some("FI_TCP_IFACE"),
+        cures: &[
+            // Past this many unexpected messages it stops reading a peer's socket. Their size has no limit.
+            ("FI_TCP_MAX_SAVED", ANY_NUMBER),
+            // Every pending operation carries a buffer of this size, 16 KiB by default.
+            ("FI_TCP_MAX_RX_SIZE", "256"),
+        ],
+        ..SOFTWARE
+    },
+    Quirks { name: "tcp;ofi_rxm", automatic: true, interface_variable: Some("FI_TCP_IFACE"), ..RXM },
+    // Before plain net, where one unexpected message above the inject size blocks all behind it.
+    Quirks { name: "net;ofi_rxm", automatic: true, interface_variable: Some("FI_NET_IFACE"), ..RXM },
+    Quirks {
+        name: "net",
+        tag_bits: 63,
+        unbounded_receives_since: ALWAYS,
+        successor: Some("tcp"),
+        interface_variable: Some("FI_NET_IFACE"),
+        cures: &[("FI_NET_MAX_SAVED", ANY_NUMBER)],
+        ..SOFTWARE
+    },
+    Quirks {
+        name: "sockets",
+        automatic: true,
+        unbounded_receives_since: ALWAYS,
+        interface_variable: Some("FI_SOCKETS_IFACE"),
+        ..SOFTWARE
+    },
+    Quirks {
+        name: "shm",
+        one_host_only: true,
+        unbounded_receives_since: (2, 0),
+        peek_since: (2, 0),
+        ..UNKNOWN
+    },
+    Quirks {
+        name: "ofi_rxm",
+        // With it, a truncated receive loses the next message.
+        cures: &[("FI_OFI_RXM_ENABLE_DYN_RBUF", "0")],
+        ..RXM
+    },
+    Quirks { name: "ofi_rxd", ..SOFTWARE },
+];
+
+/// The provider's place in the table, or the table's length.
+pub(super) fn rank(provider: &str) -> usize {
+    let place = |name| TABLE.iter().position(|row| row.name == name);
+    place(provider).or_else(|| place(provider.split_once(';')?.1)).unwrap_or(TABLE.len())
+}
+
+pub(super) fn of(provider: &str) -> &'static Quirks {
+    TABLE.get(rank(provider)).unwrap_or(&UNKNOWN)
+}

@@ -1,0 +1,442 @@
+//! A libfabric endpoint as a [`Rail`].
+
+mod completions;
+
+use std::collections::HashMap;
+use std::ffi::c_void;
+use std::ptr::null_mut;
+
+use libc::iovec;
+use ofi_sys::*;
+
+use super::library::failure;
+use super::objects::{ADDRESS_ROOM, Fault, Objects, Region};
+use super::offer::{Offer, ip_of};
+use super::slots::{Slots, Spill, State, index_of};
+use crate::buffer::{Sink, Source};
+use crate::transport::rail::{
+    Completion, Filter, Label, Operation, Rail, RailLimits, Refusal, Registration, RemoteKey, Rest, Route,
+};
+use crate::{Error, ErrorKind, Result};
+
+pub(super) struct FabricRail {
+    /// `None` after a failed `reopen`.
+    objects: Option<Objects>,
+    offer: Offer,
+    name: String,
+    address: Vec<u8>,
+    /// Routes count on across `reopen`, so that an old one is refused and never reaches the provider.
+    first_route: u64,
+    routes: Vec<fi_addr_t>,
+    slots: Slots,
+    spill: Spill,
+    /// Receives whose `fi_cancel` said to try again.
+    deferred_cancels: Vec<Operation>,
+    exposed: HashMap<u64, Region>,
+    /// Counts on, so that a peer's late read finds no other buffer under its key.
+    last_key: u64,
+}
+
+/// A receive's sink, and the spill behind it.
+struct Room {
+    iov: [iovec; 2],
+    descriptors: [*mut c_void; 2],
+    count: usize,
+}
+
+impl FabricRail {
+    pub(super) fn open(offer: Offer) -> Result<Self> {
+        let mut rail = Self {
+            objects: None,
+            name: offer.site.name(),
+            offer,
+            address: Vec::new(),
+            first_route: 0,
+            routes: Vec::new(),
+            slots: Slots::default(),
+            spill: Spill::default(),
+            deferred_cancels: Vec::new(),
+            exposed: HashMap::new(),
+            last_key: 0,
+        };
+        rail.reopen()?;
+        Ok(rail)
+    }
+
+    fn close(&mut self) {
+        let Some(Objects { endpoint, base }) = self.objects.take() else { return };
+        // Peers lose their access first.
+        self.exposed.clear();
+        // An endpoint refuses to close while regions are bound to it.
+        if self.offer.mr_mode & FI_MR_ENDPOINT != 0 {
+            self.slots.release_all();
+        }
+        // This ends the provider's use of buffers, so their regions can follow.
+        drop(endpoint);
+        self.slots.release_all();
+        // The domain goes too: some providers keep a closed endpoint's transfers and sockets in it.
+        // Contexts and the spill outlive all of this.
+        drop(base);
+        self.deferred_cancels.clear();
+        self.first_route += self.routes.len() as u64;
+        self.routes.clear();
+    }
+
+    #[cold]
+    fn error(&self, Fault(call, code): Fault) -> Error {
+        failure(self.offer.library(), &self.name, call, code)
+    }
+
+    #[cold]
+    fn misuse(&self, what: &str) -> Error {
+        Error::new(ErrorKind::Transport, format!("{} {what}", self.name))
+    }
+
+    #[inline]
+    fn objects(&self) -> Result<&Objects> {
+        self.objects.as_ref().ok_or_else(|| self.misuse("is closed, since it could not be reopened"))
+    }
+
+    #[inline]
+    fn endpoint(&self) -> Result<*mut fid_ep, Refusal> {
+        Ok(self.objects().map_err(Refusal::Failed)?.endpoint.as_ptr())
+    }
+
+    #[inline]
+    fn entry(&self, route: Route) -> Result<fi_addr_t, Refusal> {
+        let entry = self.routes.get(route.0.wrapping_sub(self.first_route) as usize);
+        entry
+            .copied()
+            .ok_or_else(|| Refusal::Failed(self.misuse("has no route to that peer since it reopened")))
+    }
+
+    #[inline]
+    fn sender(&self, filter: Filter) -> Result<fi_addr_t, Refusal> {
+        match filter.from {
+            Some(route) if self.offer.limits.directed_receive => self.entry(route),
+            _ => Ok(FI_ADDR_UNSPEC),
+        }
+    }
+
+    #[inline]
+    fn accepted(&self, call: &'static str, code: isize) -> Result<(), Refusal> {
+        match -code as i32 {
+            0 => Ok(()),
+            // shm says `FI_ENOMEM` when its queue is full.
+            FI_EAGAIN | FI_EINTR | FI_ENOMEM => Err(Refusal::Busy),
+            code => Err(Refusal::Failed(self.error(Fault(call, code)))),
+        }
+    }
+
+    /// Gives `post` a new operation and its context, and takes them back if it is refused.
+    #[inline(always)]
+    fn start(
+        &mut self,
+        state: State,
+        token: u64,
+        post: impl FnOnce(&mut Self, Operation, *mut c_void) -> Result<(), Refusal>,
+    ) -> Result<Operation, Refusal> {
+        let (operation, slot) = self.slots.take(state, token);
+        let context = slot.context;
+        post(self, operation, context)
+            .map(|()| operation)
+            .inspect_err(|_| self.slots.release(index_of(operation)))
+    }
+
+    /// What the provider wants to be given along with one of an operation's buffers.
+    #[inline]
+    fn descriptor(
+        &mut self,
+        operation: Operation,
+        buffer: iovec,
+        access: u64,
+    ) -> Result<*mut c_void, Refusal> {
+        if self.offer.mr_mode & FI_MR_LOCAL == 0 || buffer.iov_len == 0 {
+            return Ok(null_mut());
+        }
+        let region = self.new_region(buffer, access).map_err(Refusal::Failed)?;
+        let descriptor = region.descriptor();
+        if let Some(slot) = self.slots.get(operation) {
+            slot.regions[usize::from(slot.regions[0].is_some())] = Some(region);
+        }
+        Ok(descriptor)
+    }
+
+    #[inline(never)]
+    fn new_region(&mut self, buffer: iovec, access: u64) -> Result<Region> {
+        self.last_key += 1;
+        let (objects, start) = (self.objects()?, buffer.iov_base.cast());
+        // SAFETY: the buffer is lent for as long as it is used, and `close` ends regions before the domain.
+        unsafe { objects.register(&self.offer, start, buffer.iov_len, access, self.last_key) }
+            .map_err(|fault| self.error(fault))
+    }
+
+    #[inline(always)]
+    fn room(&mut self, operation: Operation, sink: Sink, longest: usize) -> Result<Room, Refusal> {
+        let longest = longest.min(self.offer.limits.max_msg_size);
+        let own = span(sink.as_ptr(), sink.len().min(self.offer.limits.max_msg_size));
+        let mut room = Room { iov: [own; 2], descriptors: [null_mut(); 2], count: 1 };
+        let mut capacity = own.iov_len;
+        // An empty sink needs no iovec of its own.
+        let at = usize::from(capacity > 0);
+        if longest > capacity
+            && at < self.offer.receive_iovs
+            && let Some(spill) = self.spill.room(longest - capacity)
+        {
+            (room.iov[at], room.count, capacity) = (span(spill, longest - capacity), at + 1, longest);
+        }
+        if let Some(slot) = self.slots.get(operation) {
+            (slot.len, slot.capacity) = (sink.len(), capacity);
+        }
+        for at in 0..room.count {
+            room.descriptors[at] = self.descriptor(operation, room.iov[at], FI_RECV)?;
+        }
+        Ok(room)
+    }
+
+    fn ask_to_cancel(&mut self, receive: Operation) {
+        let (Some(objects), Some(slot)) = (&self.objects, self.slots.get(receive)) else { return };
+        // SAFETY: the endpoint is open, and the context is that of a pending receive.
+        if unsafe { fi_cancel(objects.endpoint.fid(), slot.context) } == -FI_EAGAIN as isize {
+            self.deferred_cancels.push(receive);
+        }
+    }
+}
+
+#[inline]
+fn span(start: *const u8, len: usize) -> iovec {
+    iovec { iov_base: start.cast_mut().cast(), iov_len: len }
+}
+
+impl Drop for FabricRail {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+impl Rail for FabricRail {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn limits(&self) -> RailLimits {
+        self.offer.limits
+    }
+
+    fn address(&self) -> &[u8] {
+        &self.address
+    }
+
+    fn route(&mut self, address: &[u8]) -> Result<Route> {
+        let well_formed = if self.offer.text_addresses {
+            address.first().is_some_and(|&first| first != 0)
+        } else {
+            // The family tells a provider how many bytes to read.
+            let family = |address| ip_of(address).map(|ip| ip.is_ipv4());
+            address.len() == self.address.len()
+                && (self.offer.site.ip.is_none() || family(address) == family(&self.address))
+        };
+        let objects = self.objects()?;
+        let entry = (well_formed && address.len() < ADDRESS_ROOM).then(|| objects.insert(address)).flatten();
+        self.routes.push(entry.ok_or_else(|| {
+            let (name, len) = (&self.name, address.len());
+            let remedy =
+                "give all ranks the same FI_PROVIDER or OFI_MTL_RAILS, on interfaces of one IP version";
+            Error::new(
+                ErrorKind::Mismatch,
+                format!("{name} cannot use a peer's address of {len} bytes; {remedy}"),
+            )
+        })?);
+        Ok(Route(self.first_route + self.routes.len() as u64 - 1))
+    }
+
+    fn inject(&mut self, label: Label, bytes: &[u8]) -> Result<(), Refusal> {
+        let (endpoint, to) = (self.endpoint()?, self.entry(label.to)?);
+        let (start, len) = (bytes.as_ptr().cast(), bytes.len());
+        if len > self.offer.limits.inject_size {
+            return Err(Refusal::Failed(self.misuse("cannot inject that many bytes")));
+        }
+        // SAFETY: the endpoint is open, and the bytes are copied before the call returns.
+        let code = unsafe {
+            match label.data {
+                Some(data) => fi_tinjectdata(endpoint, start, len, data, to, label.bits),
+                None => fi_tinject(endpoint, start, len, to, label.bits),
+            }
+        };
+        self.accepted("fi_tinject", code)
+    }
+
+    fn send(&mut self, label: Label, source: Source, token: u64) -> Result<Operation, Refusal> {
+        let (endpoint, to) = (self.endpoint()?, self.entry(label.to)?);
+        let (start, len) = (source.as_ptr(), source.len());
+        self.start(State::Sending, token, |rail, operation, context| {
+            let desc = rail.descriptor(operation, span(start, len), FI_SEND)?;
+            // SAFETY: the endpoint is open; the source and the context stay until the completion.
+            let code = unsafe {
+                match label.data {
+                    Some(data) => {
+                        fi_tsenddata(endpoint, start.cast(), len, desc, data, to, label.bits, context)
+                    }
+                    None => fi_tsend(endpoint, start.cast(), len, desc, to, label.bits, context),
+                }
+            };
+            rail.accepted("fi_tsend", code)
+        })
+    }
+
+    fn receive(
+        &mut self,
+        filter: Filter,
+        sink: Sink,
+        longest: usize,
+        token: u64,
+    ) -> Result<Operation, Refusal> {
+        let (endpoint, from, Filter { bits, ignore, .. }) = (self.endpoint()?, self.sender(filter)?, filter);
+        self.start(State::Receiving, token, |rail, operation, context| {
+            let Room { iov, descriptors: mut desc, count } = rail.room(operation, sink, longest)?;
+            // SAFETY: the endpoint is open; the sink, the spill and the context stay until the completion.
+            let code = unsafe {
+                match count {
+                    1 => fi_trecv(
+                        endpoint,
+                        iov[0].iov_base,
+                        iov[0].iov_len,
+                        desc[0],
+                        from,
+                        bits,
+                        ignore,
+                        context,
+                    ),
+                    _ => fi_trecvv(
+                        endpoint,
+                        iov.as_ptr(),
+                        desc.as_mut_ptr(),
+                        count,
+                        from,
+                        bits,
+                        ignore,
+                        context,
+                    ),
+                }
+            };
+            rail.accepted("fi_trecv", code)
+        })
+    }
+
+    fn peek(&mut self, filter: Filter, claim: bool, token: u64) -> Result<Operation, Refusal> {
+        let (endpoint, addr, Filter { bits: tag, ignore, .. }) =
+            (self.endpoint()?, self.sender(filter)?, filter);
+        let (state, flags) =
+            if claim { (State::Claiming, FI_PEEK | FI_CLAIM) } else { (State::Peeking, FI_PEEK) };
+        self.start(state, token, |rail, _, context| {
+            // sockets follows `msg_iov` even when it is said to be empty.
+            let (msg_iov, desc) = (&span(Sink::EMPTY.as_ptr(), 0), &mut null_mut());
+            let message = fi_msg_tagged { msg_iov, desc, iov_count: 0, addr, tag, ignore, context, data: 0 };
+            // SAFETY: the endpoint is open, and the context stays until the message is received.
+            rail.accepted("a peek", unsafe { fi_trecvmsg(endpoint, &message, flags | FI_COMPLETION) })
+        })
+    }
+
+    fn receive_claimed(
+        &mut self,
+        claim: Operation,
+        sink: Sink,
+        _: usize,
+        token: u64,
+    ) -> Result<Operation, Refusal> {
+        let endpoint = self.endpoint()?;
+        // The peek told the exact length, which serves better than the caller's bound.
+        let Some(slot) = self.slots.get(claim).filter(|slot| slot.state == State::Claimed) else {
+            return Err(Refusal::Failed(self.misuse("no longer holds the message that was claimed")));
+        };
+        let (len, tag, context) = (slot.len, slot.token, slot.context);
+        let (operation, _) = self.slots.renew(index_of(claim), State::Receiving, token);
+        let posted = self.room(operation, sink, len).and_then(|mut room| {
+            let (msg_iov, desc, iov_count) = (room.iov.as_ptr(), room.descriptors.as_mut_ptr(), room.count);
+            let message = fi_msg_tagged {
+                msg_iov,
+                desc,
+                iov_count,
+                addr: FI_ADDR_UNSPEC,
+                tag,
+                ignore: 0,
+                context,
+                data: 0,
+            };
+            // SAFETY: as in `receive`; the context is the one that claimed the message.
+            self.accepted("a claim", unsafe { fi_trecvmsg(endpoint, &message, FI_CLAIM | FI_COMPLETION) })
+        });
+        posted.map(|()| operation).inspect_err(|_| self.slots.restore_claim(claim, len, tag))
+    }
+
+    fn cancel(&mut self, receive: Operation) {
+        if let Some(slot) = self.slots.get(receive).filter(|slot| slot.state == State::Receiving) {
+            slot.state = State::Cancelling;
+            self.ask_to_cancel(receive);
+        }
+    }
+
+    fn abandon(&mut self, operation: Operation) {
+        self.cancel(operation);
+        if let Some(slot) = self.slots.get(operation) {
+            slot.state = State::Abandoned;
+            slot.regions = [None, None];
+        }
+    }
+
+    fn register(&mut self, source: Source) -> Result<(Registration, RemoteKey)> {
+        let region = self.new_region(span(source.as_ptr(), source.len()), FI_REMOTE_READ)?;
+        let by_address = self.offer.mr_mode & FI_MR_VIRT_ADDR != 0;
+        let key = RemoteKey { key: region.key(), base: if by_address { source.as_ptr() as u64 } else { 0 } };
+        self.exposed.insert(self.last_key, region);
+        Ok((Registration(self.last_key), key))
+    }
+
+    fn revoke(&mut self, registration: Registration) {
+        self.exposed.remove(&registration.0);
+    }
+
+    fn read(&mut self, from: Route, at: RemoteKey, sink: Sink, token: u64) -> Result<Operation, Refusal> {
+        let (endpoint, from) = (self.endpoint()?, self.entry(from)?);
+        if !self.offer.limits.remote_read {
+            return Err(Refusal::Failed(
+                self.misuse("cannot read a peer's memory; set OFI_MTL_RENDEZVOUS=send"),
+            ));
+        }
+        let (start, len) = (sink.as_ptr(), sink.len());
+        self.start(State::Reading, token, |rail, operation, context| {
+            let desc = rail.descriptor(operation, span(start, len), FI_READ)?;
+            // SAFETY: the endpoint is open; the sink and the context stay until the completion.
+            let code = unsafe { fi_read(endpoint, start.cast(), len, desc, from, at.base, at.key, context) };
+            rail.accepted("fi_read", code)
+        })
+    }
+
+    fn poll(&mut self, completions: &mut Vec<Completion>) -> Result<()> {
+        if !self.deferred_cancels.is_empty() {
+            std::mem::take(&mut self.deferred_cancels)
+                .into_iter()
+                .for_each(|receive| self.ask_to_cancel(receive));
+        }
+        self.drain(completions)
+    }
+
+    fn rest(&mut self) -> Rest {
+        let Some(Objects { base, .. }) = &self.objects else { return Rest::Nap };
+        let Some(fd) = base.wait_fd.filter(|_| self.deferred_cancels.is_empty()) else { return Rest::Nap };
+        // SAFETY: the fabric and its queue are open.
+        match -unsafe { fi_trywait(base.fabric.as_ptr(), &mut base.cq.fid(), 1) } {
+            0 => Rest::Until(fd),
+            FI_EAGAIN => Rest::Busy,
+            _ => Rest::Nap,
+        }
+    }
+
+    fn reopen(&mut self) -> Result<()> {
+        self.close();
+        let objects = Objects::open(&self.offer).map_err(|fault| self.error(fault))?;
+        self.address = objects.address().map_err(|fault| self.error(fault))?;
+        self.objects = Some(objects);
+        Ok(())
+    }
+}

@@ -1,0 +1,227 @@
+//! Chooses a provider and an interface, by rules that give like hosts the same answer.
+
+use std::cmp::Reverse;
+use std::net::IpAddr;
+
+use ofi_sys::Library;
+
+use super::Want;
+use super::offer::{Offer, Site};
+use super::quirks;
+use crate::{Error, ErrorKind, Result};
+
+/// The fewest match bits that a layout fits in.
+const MIN_TAG_BITS: u32 = 48;
+
+/// How interfaces are named that lead only to this host's containers and guests.
+const BRIDGES: &[&str] = &[
+    "docker", "br-", "virbr", "cni", "podman", "lxcbr", "lxdbr", "incusbr", "cbr", "kube-", "cilium_",
+    "flannel", "vboxnet", "vmnet", "nerdctl",
+];
+/// How virtual links are named. They serve where there is no real one.
+const TUNNELS: &[&str] = &["veth", "cali", "tun", "tap", "wg", "tailscale", "zt", "vxlan", "dummy"];
+
+/// Best first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Link {
+    Real,
+    Virtual,
+    Loopback,
+    Bridge,
+    /// Its address means nothing on another link.
+    Ipv6LinkLocal,
+}
+
+fn link_of(site: &Site) -> Link {
+    let named_like = |prefixes: &[&str]| prefixes.iter().any(|prefix| site.domain.starts_with(prefix));
+    match site.ip {
+        Some(IpAddr::V6(ip)) if ip.is_unicast_link_local() => Link::Ipv6LinkLocal,
+        Some(ip) if ip.is_loopback() || site.domain == "lo" => Link::Loopback,
+        Some(_) if named_like(BRIDGES) => Link::Bridge,
+        Some(IpAddr::V4(ip)) if ip.is_link_local() => Link::Virtual,
+        Some(_) if named_like(TUNNELS) => Link::Virtual,
+        _ => Link::Real,
+    }
+}
+
+/// Lower is better.
+fn preference(site: &Site) -> impl Ord + use<> {
+    let speed = if site.speed > 0 { site.speed } else { interface_speed(&site.domain).unwrap_or(0) };
+    let is_ipv6 = site.ip.is_some_and(|ip| ip.is_ipv6());
+    (quirks::rank(&site.provider), link_of(site), Reverse(speed), is_ipv6, site.domain.clone(), site.ip)
+}
+
+fn interface_speed(name: &str) -> Option<u64> {
+    let megabits = std::fs::read_to_string(format!("/sys/class/net/{name}/speed")).ok()?;
+    megabits.trim().parse::<u64>().ok()?.checked_mul(1_000_000)
+}
+
+/// Why a site will not do, given all that were found.
+pub(super) fn objection(site: &Site, tag_bits: u32, found: &[&Site], want: &Want) -> Option<String> {
+    let quirks = site.quirks();
+    let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
+    let named = want.domain.is_some() || quirks.interface_variable.is_some_and(is_set);
+    let has_other_link = || found.iter().any(|other| other.ip.is_some() && link_of(other) != Link::Loopback);
+    let text = match link_of(site) {
+        _ if tag_bits < MIN_TAG_BITS => {
+            return Some(format!("{tag_bits} tag bits, and {MIN_TAG_BITS} are needed"));
+        }
+        _ if site.link_down => "the link is down",
+        _ if quirks.one_host_only && !want.one_host => "reaches only this host",
+        Link::Ipv6LinkLocal => "a link-local address",
+        Link::Bridge if !named => "a bridge for containers or guests",
+        Link::Loopback if !named && !want.one_host && has_other_link() => "reaches only this host",
+        _ => return None,
+    };
+    Some(text.into())
+}
+
+/// Whether `name`, an entry of `FI_PROVIDER`, stands for `provider`.
+fn stands_for(name: &str, provider: &str) -> bool {
+    provider.split(';').chain([provider]).any(|part| part.eq_ignore_ascii_case(name))
+}
+
+fn offers_named(library: &'static Library, name: &str) -> Vec<Offer> {
+    let mut offers = Offer::list(library, Some(name));
+    offers.retain(|offer| stands_for(name, &offer.site.provider));
+    offers
+}
+
+/// The place of the best site that is wanted and will do. Each comes with its tag bits.
+fn best(found: &[(&Site, u32)], want: &Want) -> Option<usize> {
+    let sites: Vec<_> = found.iter().map(|&(site, _)| site).collect();
+    (0..found.len())
+        .filter(|&at| want.domain.is_none_or(|domain| sites[at].domain.eq_ignore_ascii_case(domain)))
+        .filter(|&at| objection(sites[at], found[at].1, &sites, want).is_none())
+        .min_by_key(|&at| preference(sites[at]))
+}
+
+fn take_best(mut offers: Vec<Offer>, want: &Want) -> Option<Offer> {
+    let found: Vec<_> = offers.iter().map(|offer| (&offer.site, offer.limits.tag_bits)).collect();
+    best(&found, want).map(|at| offers.swap_remove(at))
+}
+
+/// The offer to open, and why.
+pub(super) fn choose(library: &'static Library, want: &Want) -> Result<(Offer, String)> {
+    let setting = want.providers.unwrap_or("^");
+    let (chosen, provider_reason) = if let Some(excluded) = setting.strip_prefix('^') {
+        // Asking one by one spares the slower providers' probing.
+        let chosen = (quirks::TABLE.iter())
+            .filter(|row| row.automatic && !excluded.split(',').any(|name| stands_for(name, row.name)))
+            .find_map(|row| {
+                let mut offers = Offer::list(library, Some(row.name));
+                offers.retain(|offer| offer.site.provider == row.name);
+                take_best(offers, want)
+            });
+        let rest = if excluded.is_empty() { String::new() } else { format!(" that `{setting}` allows") };
+        (chosen, format!("the fastest usable provider{rest}"))
+    } else {
+        let offers = setting.split(',').flat_map(|name| {
+            match (offers_named(library, name), quirks::of(name).successor) {
+                (offers, Some(successor)) if offers.is_empty() => offers_named(library, successor),
+                (offers, _) => offers,
+            }
+        });
+        (take_best(offers.collect(), want), format!("the best match for `{setting}`"))
+    };
+    let offer = chosen.ok_or_else(|| nothing_usable(library, want))?;
+    let interface_reason = match link_of(&offer.site) {
+        _ if want.domain.is_some() => "the interface that was named",
+        Link::Loopback => "loopback, for want of another usable interface",
+        _ => "its fastest usable interface",
+    };
+    Ok((offer, format!("{provider_reason}, on {interface_reason}")))
+}
+
+#[cold]
+fn nothing_usable(library: &'static Library, want: &Want) -> Error {
+    let mut offers = Offer::list(library, None);
+    offers.sort_by_cached_key(|offer| preference(&offer.site));
+    let sites: Vec<_> = offers.iter().map(|offer| &offer.site).collect();
+    let (mut names, mut found) = (Vec::new(), Vec::new());
+    for offer in &offers {
+        let name = offer.site.name();
+        if !names.contains(&name) {
+            found.push(match objection(&offer.site, offer.limits.tag_bits, &sites, want) {
+                Some(objection) => format!("{name} ({objection})"),
+                None => name.clone(),
+            });
+            names.push(name);
+        }
+    }
+    let asked = match (want.providers, want.domain) {
+        (Some(providers), Some(domain)) => format!("`{providers}@{domain}`"),
+        (Some(providers), None) => format!("provider `{providers}`"),
+        (None, Some(domain)) => format!("any provider on `{domain}`"),
+        (None, None) => "any provider".into(),
+    };
+    let (found, remedy) = if found.is_empty() {
+        let remedy = "bring up a network interface (`ip link set lo up` serves one host), and check FI_PROVIDER, \
+                      FI_PROVIDER_PATH and FI_TCP_IFACE";
+        ("no provider with a network interface".into(), remedy)
+    } else {
+        (found.join(", "), "set FI_PROVIDER to one of these providers, or OFI_MTL_RAILS to PROVIDER@DOMAIN")
+    };
+    let (major, minor) = library.version();
+    let message = format!("nothing usable for {asked}: libfabric {major}.{minor} found {found}; {remedy}");
+    Error::new(ErrorKind::Config, message)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ANY: Want = Want {
+        providers: None,
+        domain: None,
+        one_host: false,
+        remote_read: false,
+        directed_receive: false,
+        ranks: 2,
+    };
+    const ONE_HOST: Want = Want { one_host: true, ..ANY };
+
+    /// The domain chosen among `DOMAIN IP GIGABITS` entries, which must not depend on their order.
+    fn pick(entries: &[&str], want: &Want) -> Option<String> {
+        let site = |entry: &&str| {
+            let words: Vec<_> = entry.split(' ').collect();
+            let (ip, speed) = (words[1].parse().ok(), words[2].parse::<u64>().unwrap() * 1_000_000_000);
+            Site { provider: "tcp".into(), domain: words[0].into(), ip, speed, ..Site::default() }
+        };
+        let sites: Vec<_> = entries.iter().map(site).collect();
+        let mut found: Vec<_> = sites.iter().map(|site| (site, 64)).collect();
+        let chosen = best(&found, want).map(|at| found[at].0);
+        found.reverse();
+        assert_eq!(best(&found, want).map(|at| found[at].0), chosen);
+        chosen.map(|site| site.domain.clone())
+    }
+
+    const LOOPBACK: &str = "lo 127.0.0.1 100";
+    const DOCKER: &str = "docker0 172.17.0.1 100";
+
+    #[test]
+    fn the_fastest_real_link_wins_and_names_break_ties() {
+        let host =
+            [LOOPBACK, DOCKER, "veth1 10.9.0.1 100", "eno1 10.0.0.1 1", "ib1 10.2.0.1 40", "ib0 10.3.0.1 40"];
+        assert_eq!(pick(&host, &ANY).unwrap(), "ib0");
+    }
+
+    #[test]
+    fn a_namespace_takes_its_veth_even_on_one_host() {
+        assert_eq!(pick(&[LOOPBACK, "veth0 10.0.0.1 10"], &ONE_HOST).unwrap(), "veth0");
+    }
+
+    #[test]
+    fn loopback_serves_one_host_or_a_host_with_nothing_else() {
+        let laptop = [LOOPBACK, DOCKER, "veth3 fe80::1 10"];
+        assert_eq!(pick(&laptop, &ONE_HOST).unwrap(), "lo");
+        assert_eq!(pick(&laptop, &ANY), None);
+        assert_eq!(pick(&[LOOPBACK], &ANY).unwrap(), "lo");
+    }
+
+    #[test]
+    fn a_bridge_is_used_only_by_name() {
+        assert_eq!(pick(&[DOCKER], &ONE_HOST), None);
+        assert_eq!(pick(&[LOOPBACK, DOCKER], &Want { domain: Some("docker0"), ..ANY }).unwrap(), "docker0");
+    }
+}

@@ -1,0 +1,110 @@
+//! What libfabric offers on this host, for people to read.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use super::offer::Offer;
+use super::{Want, library, quirks, select};
+use crate::{Config, Result};
+
+/// The libfabric on this host, and what it offers. See [`survey`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Survey {
+    /// The major and minor version, such as `1.17`.
+    pub library_version: String,
+    /// The file that was loaded.
+    pub library_path: PathBuf,
+    /// Each provider, domain and address that carries reliable tagged messages, fastest provider first.
+    pub providers: Vec<ProviderInfo>,
+    /// The place in `providers` of what a job on this host would take as its first rail.
+    pub chosen: Option<usize>,
+    /// Why that one, or else why none and what to change.
+    pub reason: String,
+}
+
+/// One provider on one interface or adapter.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ProviderInfo {
+    /// The name that `FI_PROVIDER` takes.
+    pub provider: String,
+    /// The interface or adapter, as `OFI_MTL_RAILS` takes it after `@`.
+    pub domain: String,
+    /// Its IP address, if it goes by one.
+    pub address: Option<IpAddr>,
+    /// How many match bits can be used.
+    pub tag_bits: u32,
+    /// How much completion data a message carries. Provider matching needs four bytes.
+    pub cq_data_bytes: usize,
+    /// The longest message, in bytes, that the provider copies at once.
+    pub inject_size: usize,
+    /// The longest message, in bytes, that the provider takes. Longer ones are sent in pieces.
+    pub max_message_size: usize,
+    /// How many receives can be posted to the provider at once.
+    pub receive_room: usize,
+    /// Whether a receive can name its sender.
+    pub directed_receive: bool,
+    /// Whether a receiver can read a sender's buffer.
+    pub remote_read: bool,
+    /// Whether provider matching is the default.
+    pub matches_well: bool,
+    /// What keeps it from being chosen, if anything.
+    pub unusable: Option<String>,
+}
+
+/// Lists what libfabric offers here, and says what `config` would choose. No endpoint is opened.
+///
+/// # Errors
+/// If libfabric is missing or too old. The message says what to install.
+pub fn survey(config: &Config) -> Result<Survey> {
+    let library = library::load(1)?;
+    let rail = config.rails.first();
+    let want = Want {
+        providers: rail.map(|rail| rail.provider.as_str()).or(config.provider.as_deref()),
+        domain: rail.and_then(|rail| rail.domain.as_deref()),
+        one_host: true,
+        remote_read: true,
+        directed_receive: true,
+        ranks: 1,
+    };
+    let (chosen, reason) = match select::choose(library, &want) {
+        Ok((offer, reason)) => (Some(offer), reason),
+        Err(error) => (None, error.to_string()),
+    };
+    let chosen_site = chosen.as_ref().map(|offer| offer.site.clone());
+
+    let mut offers: Vec<Offer> = Vec::new();
+    for offer in Offer::list(library, None).into_iter().chain(chosen) {
+        if offers.iter().all(|listed| listed.site != offer.site) {
+            offers.push(offer.improved(&want));
+        }
+    }
+    offers.sort_by_key(|offer| quirks::rank(&offer.site.provider));
+    let sites: Vec<_> = offers.iter().map(|offer| &offer.site).collect();
+    let describe = |Offer { site, limits, .. }: &Offer| {
+        let domain = want.domain.filter(|domain| site.domain.eq_ignore_ascii_case(domain));
+        ProviderInfo {
+            provider: site.provider.clone(),
+            domain: site.domain.clone(),
+            address: site.ip,
+            tag_bits: limits.tag_bits,
+            cq_data_bytes: limits.cq_data_bytes,
+            inject_size: limits.inject_size,
+            max_message_size: limits.max_msg_size,
+            receive_room: limits.receive_room,
+            directed_receive: limits.directed_receive,
+            remote_read: limits.remote_read,
+            matches_well: site.quirks().matches_well,
+            unusable: select::objection(site, limits.tag_bits, &sites, &Want { domain, ..want }),
+        }
+    };
+    let (major, minor) = library.version();
+    Ok(Survey {
+        library_version: format!("{major}.{minor}"),
+        library_path: library.path().into(),
+        providers: offers.iter().map(describe).collect(),
+        chosen: sites.iter().position(|&site| Some(site) == chosen_site.as_ref()),
+        reason,
+    })
+}

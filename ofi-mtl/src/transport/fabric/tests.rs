@@ -1,0 +1,391 @@
+//! Two rails in one process, on real providers over loopback.
+//!
+//! `OFI_MTL_TEST_RAILS` takes other providers than the usual three, as `PROVIDER[@DOMAIN],...`.
+
+use std::net::TcpStream;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+
+use super::{Want, open, survey};
+use crate::buffer::{Sink, Source};
+use crate::transport::rail::{
+    Completion, Filter, Label, Operation, Outcome, Rail, Refusal, Rest, Route, Tagged,
+};
+use crate::{Config, ErrorKind};
+
+const LIMIT: Duration = Duration::from_secs(30);
+const WANT: Want = Want {
+    providers: None,
+    domain: Some("lo"),
+    one_host: true,
+    remote_read: true,
+    directed_receive: true,
+    ranks: 2,
+};
+const SENDER: usize = 0;
+const RECEIVER: usize = 1;
+
+struct Pair {
+    /// Before the buffers, so that the rails let go of them first.
+    rails: [Box<dyn Rail>; 2],
+    /// Each rail's route to the other.
+    routes: [Route; 2],
+    buffers: Vec<Vec<u8>>,
+    ended: Vec<Completion>,
+    deadline: Instant,
+}
+
+fn on_each_provider(test: impl Fn(&mut Pair)) {
+    let rails = std::env::var("OFI_MTL_TEST_RAILS").unwrap_or("sockets@lo,tcp@lo,tcp;ofi_rxm@lo".into());
+    for rail in rails.split(',') {
+        let (providers, domain) =
+            rail.split_once('@').map_or((rail, None), |(name, domain)| (name, Some(domain)));
+        let rails =
+            [(); 2].map(|()| open(&Want { providers: Some(providers), domain, ..WANT }).unwrap().rail);
+        println!("on {}: {:?}", rails[0].name(), rails[0].limits());
+        let deadline = Instant::now() + LIMIT;
+        let mut pair =
+            Pair { rails, routes: [Route(0); 2], buffers: Vec::new(), ended: Vec::new(), deadline };
+        pair.introduce();
+        test(&mut pair);
+    }
+}
+
+fn pattern(len: usize) -> Vec<u8> {
+    (0..len).map(|at| (at % 251) as u8 + 1).collect()
+}
+
+fn exactly(bits: u64) -> Filter {
+    Filter { from: None, bits, ignore: 0 }
+}
+
+impl Pair {
+    fn introduce(&mut self) {
+        let [sender, receiver] = &mut self.rails;
+        self.routes = [sender.route(receiver.address()).unwrap(), receiver.route(sender.address()).unwrap()];
+    }
+
+    fn poll(&mut self) {
+        assert!(Instant::now() < self.deadline, "stalled");
+        self.rails.iter_mut().for_each(|rail| rail.poll(&mut self.ended).unwrap());
+    }
+
+    fn insist<T>(&mut self, side: usize, mut post: impl FnMut(&mut dyn Rail) -> Result<T, Refusal>) -> T {
+        loop {
+            match post(&mut *self.rails[side]) {
+                Ok(accepted) => return accepted,
+                Err(Refusal::Busy) => self.poll(),
+                Err(Refusal::Failed(error)) => panic!("{error}"),
+            }
+        }
+    }
+
+    fn outcome(&mut self, token: u64) -> Outcome {
+        loop {
+            if let Some(at) = self.ended.iter().position(|completion| completion.token == token) {
+                return self.ended.swap_remove(at).outcome;
+            }
+            self.poll();
+        }
+    }
+
+    fn matched(&mut self, token: u64) -> Tagged {
+        match self.outcome(token) {
+            Outcome::Matched(message) => message,
+            other => panic!("{other:?}"),
+        }
+    }
+
+    /// A buffer's place serves as its operation's token.
+    fn source(&mut self, len: usize) -> (Source, u64) {
+        self.buffers.push(pattern(len));
+        let token = self.buffers.len() - 1;
+        // SAFETY: the buffer outlives the rails.
+        (unsafe { Source::new(self.buffers[token].as_ptr(), len) }, token as u64)
+    }
+
+    /// With a guard byte behind it.
+    fn sink(&mut self, len: usize) -> (Sink, u64) {
+        self.buffers.push(vec![0; len + 1]);
+        let token = self.buffers.len() - 1;
+        // SAFETY: the buffer outlives the rails, and is read only after its completion.
+        (unsafe { Sink::new(self.buffers[token].as_mut_ptr(), len) }, token as u64)
+    }
+
+    fn assert_holds(&self, token: u64, len: usize) {
+        let (data, rest) = self.buffers[token as usize].split_at(len);
+        assert!(data == pattern(len) && rest.iter().all(|&byte| byte == 0), "wrong bytes in {len}");
+    }
+
+    fn label(&self, bits: u64) -> Label {
+        let data = (self.rails[SENDER].limits().cq_data_bytes >= 4).then_some(0xfeed_f00d);
+        Label { to: self.routes[SENDER], bits, data }
+    }
+
+    fn assert_describes(&self, message: Tagged, bits: u64, len: usize) {
+        assert_eq!((message.bits, message.len), (bits, len));
+        assert!(self.label(bits).data.is_none_or(|data| data == message.data), "{message:?}");
+    }
+
+    fn send(&mut self, bits: u64, len: usize) -> u64 {
+        let (label, (source, token)) = (self.label(bits), self.source(len));
+        self.insist(SENDER, |rail| rail.send(label, source, token));
+        token
+    }
+
+    fn receive(&mut self, filter: Filter, len: usize, longest: usize) -> (Operation, u64) {
+        let (sink, token) = self.sink(len);
+        (self.insist(RECEIVER, |rail| rail.receive(filter, sink, longest, token)), token)
+    }
+
+    fn exchange(&mut self, bits: u64, len: usize) {
+        let (_, token) = self.receive(exactly(bits), len, len);
+        let sent = self.send(bits, len);
+        let message = self.matched(token);
+        self.assert_describes(message, bits, len);
+        self.assert_holds(token, len);
+        assert!(matches!(self.outcome(sent), Outcome::Done));
+    }
+
+    fn peek(&mut self, bits: u64, claim: bool) -> (Operation, Outcome) {
+        (self.insist(RECEIVER, |rail| rail.peek(exactly(bits), claim, u64::MAX)), self.outcome(u64::MAX))
+    }
+}
+
+#[test]
+fn sends_and_injects_arrive_with_their_bits_and_data() {
+    on_each_provider(|pair| {
+        let limits = pair.rails[SENDER].limits();
+        let highest = u64::MAX >> (64 - limits.tag_bits);
+        for len in [0, 1, 5000, 70_000, 1 << 20] {
+            pair.exchange(highest, len);
+        }
+        for len in [0, limits.inject_size] {
+            let label = pair.label(0x15);
+            pair.insist(SENDER, |rail| rail.inject(label, &pattern(len)));
+            let filter = Filter { from: Some(pair.routes[RECEIVER]), bits: 0x10, ignore: 0xf };
+            let (_, token) = pair.receive(filter, 9000, 9000);
+            let message = pair.matched(token);
+            pair.assert_describes(message, 0x15, len);
+            pair.assert_holds(token, len);
+        }
+    });
+}
+
+#[test]
+fn nothing_stalls_behind_unexpected_messages() {
+    on_each_provider(|pair| {
+        let lens: Vec<_> = (0..200).map(|tag| if tag % 50 == 0 { 70_000 } else { 200 }).collect();
+        for (tag, &len) in lens.iter().enumerate() {
+            pair.send(tag as u64, len);
+        }
+        for (tag, &len) in lens.iter().enumerate().rev() {
+            let (_, token) = pair.receive(exactly(tag as u64), len, len);
+            assert_eq!(pair.matched(token).len, len);
+            pair.assert_holds(token, len);
+        }
+    });
+}
+
+#[test]
+fn the_reported_room_for_receives_is_there() {
+    on_each_provider(|pair| {
+        let room = pair.rails[RECEIVER].limits().receive_room;
+        let (sink, token) = pair.sink(8);
+        for tag in 0..room as u64 {
+            pair.rails[RECEIVER].receive(exactly(tag), sink, 8, 1000 + tag).unwrap();
+        }
+        pair.send(room as u64 - 1, 8);
+        pair.matched(999 + room as u64);
+        pair.assert_holds(token, 8);
+    });
+}
+
+#[test]
+fn a_claimed_message_is_set_aside_for_one_receive() {
+    on_each_provider(|pair| {
+        if pair.rails[RECEIVER].limits().cq_data_bytes == 0 {
+            return println!("skipped: no peek without CQ data");
+        }
+        assert!(matches!(pair.peek(7, true).1, Outcome::NoMessage));
+        for (len, room) in [(0, 0), (100, 100), (100, 0), (100_000, 10)] {
+            pair.send(7, len);
+            while !matches!(pair.peek(7, false).1, Outcome::Matched(_)) {}
+            let (claim, Outcome::Matched(message)) = pair.peek(7, true) else {
+                panic!("the message is gone")
+            };
+            pair.assert_describes(message, 7, len);
+            assert!(matches!(pair.peek(7, false).1, Outcome::NoMessage));
+            let (sink, token) = pair.sink(room);
+            pair.insist(RECEIVER, |rail| rail.receive_claimed(claim, sink, len, token));
+            assert!(pair.rails[RECEIVER].receive_claimed(claim, sink, len, token).is_err());
+            let message = pair.matched(token);
+            pair.assert_describes(message, 7, len);
+            pair.assert_holds(token, room);
+        }
+    });
+}
+
+#[test]
+fn cancel_withdraws_only_the_receive_that_it_names() {
+    on_each_provider(|pair| {
+        let (first, cancelled) = pair.receive(exactly(3), 8, 8);
+        pair.rails[RECEIVER].cancel(first);
+        assert!(matches!(pair.outcome(cancelled), Outcome::Cancelled));
+        // This one takes the same slot.
+        let (_, token) = pair.receive(exactly(3), 8, 8);
+        pair.rails[RECEIVER].cancel(first);
+        pair.send(3, 8);
+        pair.matched(token);
+        pair.assert_holds(cancelled, 0);
+
+        let (abandoned, token) = pair.receive(exactly(4), 8, 8);
+        pair.rails[RECEIVER].abandon(abandoned);
+        pair.exchange(5, 8);
+        assert!(pair.ended.iter().all(|completion| completion.token != token));
+    });
+}
+
+#[test]
+fn a_long_message_is_cut_with_its_length_told_and_harms_no_other() {
+    on_each_provider(|pair| {
+        for (len, room) in [(8, 4), (100, 0), (60_000, 1000), (1 << 20, 1 << 19)] {
+            let (_, posted_first) = pair.receive(exactly(1), room, 1 << 20);
+            pair.send(1, len);
+            pair.send(1, len);
+            pair.exchange(2, 8);
+            let (_, posted_late) = pair.receive(exactly(1), room, 1 << 20);
+            for token in [posted_first, posted_late] {
+                let message = pair.matched(token);
+                pair.assert_describes(message, 1, len);
+                pair.assert_holds(token, room);
+            }
+        }
+    });
+}
+
+#[test]
+fn truncation_by_the_provider_is_a_match_too() {
+    on_each_provider(|pair| {
+        let (_, token) = pair.receive(exactly(1), 10, 10);
+        pair.send(1, 100);
+        let message = pair.matched(token);
+        assert!(message.bits == 1 && matches!(message.len, 11 | 100), "{message:?}");
+        assert_eq!(pair.buffers[token as usize][10], 0);
+        pair.exchange(2, 100);
+    });
+}
+
+#[test]
+fn a_peer_reads_registered_memory() {
+    on_each_provider(|pair| {
+        let (source, _) = pair.source(300_000);
+        let (registration, mut key) = pair.rails[SENDER].register(source).unwrap();
+        // The pattern repeats at this distance.
+        key.base += 251;
+        let (from, (sink, token)) = (pair.routes[RECEIVER], pair.sink(200_000));
+        pair.insist(RECEIVER, |rail| rail.read(from, key, sink, token));
+        assert!(matches!(pair.outcome(token), Outcome::Done));
+        pair.assert_holds(token, 200_000);
+        pair.rails[SENDER].revoke(registration);
+        pair.rails[SENDER].revoke(registration);
+        pair.exchange(1, 8);
+    });
+}
+
+#[test]
+fn reopening_ends_everything_and_starts_afresh() {
+    on_each_provider(|pair| {
+        pair.exchange(1, 8);
+        let (old_receive, old_token) = pair.receive(exactly(1), 8, 8);
+        let (source, _) = pair.source(64);
+        pair.rails[RECEIVER].register(source).unwrap();
+        pair.receive(exactly(2), 8 << 20, 8 << 20);
+        pair.send(2, 8 << 20);
+        pair.poll();
+        let old_address = pair.rails[RECEIVER].address().to_vec();
+
+        pair.rails[RECEIVER].reopen().unwrap();
+        if let Some(ip) =
+            super::offer::ip_of(&old_address).filter(|_| pair.rails[RECEIVER].address() != old_address)
+        {
+            let port = u16::from_be_bytes([old_address[2], old_address[3]]);
+            assert!(TcpStream::connect((ip, port)).is_err(), "the old endpoint still listens");
+        }
+        let stale = Label { to: pair.routes[RECEIVER], bits: 1, data: None };
+        pair.introduce();
+        assert!(matches!(pair.rails[RECEIVER].inject(stale, &[]), Err(Refusal::Failed(_))));
+        pair.rails[RECEIVER].cancel(old_receive);
+        pair.exchange(1, 8);
+        pair.assert_holds(old_token, 0);
+        assert!(pair.ended.iter().all(|completion| completion.token != old_token));
+    });
+}
+
+#[test]
+fn a_resting_rail_is_woken_by_a_message_and_not_before() {
+    on_each_provider(|pair| {
+        pair.exchange(1, 8);
+        let (_, token) = pair.receive(exactly(1), 8, 8);
+        let is_readable = |fd, seconds| {
+            // SAFETY: the rail keeps the descriptor open.
+            let fd = unsafe { std::os::fd::BorrowedFd::borrow_raw(fd) };
+            let limit = Timespec { tv_sec: seconds, tv_nsec: 0 };
+            rustix::event::poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&limit)).unwrap() == 1
+        };
+        let fd = loop {
+            match pair.rails[RECEIVER].rest() {
+                Rest::Nap => return println!("skipped: this provider wakes nobody"),
+                Rest::Until(fd) if !is_readable(fd, 0) => break fd,
+                _ => pair.poll(),
+            }
+        };
+        let label = pair.label(1);
+        pair.insist(SENDER, |rail| rail.inject(label, &pattern(8)));
+        assert!(is_readable(fd, 20));
+        pair.matched(token);
+    });
+}
+
+#[test]
+fn bad_addresses_are_refused() {
+    on_each_provider(|pair| {
+        let good = pair.rails[RECEIVER].address().to_vec();
+        for bad in [vec![], vec![0; good.len()], vec![0xff; 4000]] {
+            assert_eq!(pair.rails[SENDER].route(&bad).unwrap_err().kind(), ErrorKind::Mismatch);
+        }
+        pair.exchange(1, 8);
+    });
+}
+
+#[test]
+fn libfabrics_spellings_choose_a_provider() {
+    let chosen = |providers| open(&Want { providers: Some(providers), ..WANT }).unwrap().provider;
+    assert_eq!(chosen("tcp;ofi_rxm"), "tcp;ofi_rxm");
+    assert!(chosen("sockets,tcp").starts_with("tcp"));
+    assert!(chosen("^shm").starts_with("tcp"));
+    assert_eq!(chosen("^tcp,net"), "sockets");
+    assert_ne!(chosen("net"), "sockets");
+}
+
+#[test]
+fn a_wrong_name_is_told_what_there_is() {
+    for (providers, domain, asked) in [("tpc", None, "`tpc`"), ("tcp", Some("nic9"), "`tcp@nic9`")] {
+        let error = open(&Want { providers: Some(providers), domain, ..WANT }).err().unwrap().to_string();
+        for part in [asked, "sockets@lo", "FI_PROVIDER", "OFI_MTL_RAILS"] {
+            assert!(error.contains(part), "{error}");
+        }
+    }
+}
+
+#[test]
+fn a_survey_points_to_its_choice_or_says_why_there_is_none() {
+    let named =
+        |provider: &str| survey(&Config { provider: Some(provider.into()), ..Config::default() }).unwrap();
+    let found = named("sockets");
+    let chosen = &found.providers[found.chosen.unwrap()];
+    assert_eq!((chosen.provider.as_str(), chosen.tag_bits, &chosen.unusable), ("sockets", 64, &None));
+    let missed = named("tpc");
+    assert!(missed.chosen.is_none() && missed.reason.contains("`tpc`") && !missed.providers.is_empty());
+}
