@@ -3,8 +3,10 @@
 mod buffer;
 mod config;
 mod error;
+pub mod launch;
 mod log;
 mod status;
+pub mod testing;
 mod transport;
 
 pub use config::{Config, LayoutChoice, Matching, RailChoice, Rendezvous};

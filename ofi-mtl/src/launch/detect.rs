@@ -1,0 +1,71 @@
+//! Finds the launcher that started this process.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+
+use super::pmix::Pmix;
+use super::{Launcher, failure, pmi};
+use crate::Result;
+
+/// Connects to the innermost launcher. `None` means that there is none: a job of one.
+pub(crate) fn detect(deadline: Instant) -> Result<Option<Box<dyn Launcher>>> {
+    // Variables outlive the launcher that set them, but a descriptor does not survive an inner
+    // launcher. So a PMI_FD that is still open is the innermost, and a stale one yields to PMIx.
+    let under_pmix = variable("PMIX_NAMESPACE").is_some();
+    if let Some(number) = variable("PMI_FD") {
+        match pmi::inherited_socket(&number) {
+            Ok(socket) => return Ok(Some(Box::new(pmi::Client::inherited(socket, deadline)?))),
+            Err(_) if under_pmix => {}
+            Err(stale) => return Err(stale),
+        }
+    } else if let Some(address) = variable("PMI_PORT") {
+        return Ok(Some(Box::new(pmi::Client::dial(&address, deadline)?)));
+    }
+    if under_pmix {
+        return Ok(Some(Box::new(Pmix::connect(deadline)?)));
+    }
+    refuse_mute_launcher().map(|()| None)
+}
+
+/// Fails if this process is one of several that were started with no way to find each other.
+fn refuse_mute_launcher() -> Result<()> {
+    // Only the tasks of a step have SLURM_STEP_NUM_TASKS; an sbatch or salloc shell does not.
+    const SIGNS: [(&str, &str); 3] = [
+        ("PMI_SIZE", "PMI_FD is not set; let every wrapper pass on the environment"),
+        ("OMPI_COMM_WORLD_SIZE", "PMIX_NAMESPACE is not set; use Open MPI 4 or later, and pass on PMIX_*"),
+        ("SLURM_STEP_NUM_TASKS", "srun offers no PMI; use `srun --mpi=pmi2` or `srun --mpi=pmix`"),
+    ];
+    for (name, advice) in SIGNS {
+        if let Some(size) = number(name).filter(|&size| size > 1) {
+            return Err(failure(format!("this process is one of {size} ranks ({name}), but {advice}")));
+        }
+    }
+    Ok(())
+}
+
+/// An empty variable counts as unset.
+pub(super) fn variable(name: &str) -> Option<String> {
+    let value = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
+    (!value.is_empty()).then_some(value)
+}
+
+pub(super) fn number(name: &str) -> Option<u32> {
+    variable(name)?.parse().ok()
+}
+
+static SEAT_TAKEN: AtomicBool = AtomicBool::new(false);
+
+/// Claims this process's one connection to its launcher.
+pub(super) fn take_seat() -> Result<()> {
+    if SEAT_TAKEN.swap(true, Ordering::AcqRel) {
+        return Err(failure(
+            "this process has already joined its job; join once and share the endpoint \
+             (only `ofi-mtl run` lets the ranks join again, after they have closed)",
+        ));
+    }
+    Ok(())
+}
+
+pub(super) fn give_up_seat() {
+    SEAT_TAKEN.store(false, Ordering::Release);
+}

@@ -1,0 +1,67 @@
+//! How a job ended.
+
+use std::fmt;
+use std::process::{ExitStatus, Output};
+
+/// How each rank of a [`Job`](super::Job) ended. Its `Display` form names those that failed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Report {
+    pub(crate) ranks: Vec<Output>,
+    /// The ranks that failed by themselves, earliest first.
+    pub(crate) failures: Vec<usize>,
+    pub(crate) timed_out: bool,
+}
+
+impl Report {
+    /// Whether every rank exited with status 0, in time.
+    pub fn success(&self) -> bool {
+        !self.timed_out && self.ranks.iter().all(|rank| rank.status.success())
+    }
+
+    /// Each rank's exit status, and its output if that was captured.
+    pub fn ranks(&self) -> &[Output] {
+        &self.ranks
+    }
+
+    /// The rank that failed first. Ranks that the launcher ended, after another's failure or at the
+    /// time limit, do not count.
+    pub fn first_failure(&self) -> Option<usize> {
+        self.failures.first().copied()
+    }
+
+    /// Whether the job was ended at its time limit.
+    pub fn timed_out(&self) -> bool {
+        self.timed_out
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const NAMED: usize = 4;
+        let mut parts: Vec<String> = (self.failures.iter().take(NAMED))
+            .map(|&rank| format!("rank {rank} {}", describe(self.ranks[rank].status)))
+            .collect();
+        if self.failures.len() > NAMED {
+            parts.push(format!("{} more failed", self.failures.len() - NAMED));
+        }
+        if self.timed_out {
+            parts.push("the job ran past its time limit".to_owned());
+        }
+        let unsuccessful = self.ranks.iter().filter(|rank| !rank.status.success()).count();
+        match unsuccessful - self.failures.len() {
+            0 if parts.is_empty() => parts.push("every rank succeeded".to_owned()),
+            0 => {}
+            1 => parts.push("ended the 1 rank that still ran".to_owned()),
+            ended => parts.push(format!("ended the {ended} ranks that still ran")),
+        }
+        f.write_str(&parts.join("; "))
+    }
+}
+
+fn describe(status: ExitStatus) -> String {
+    match status.code() {
+        Some(code) => format!("exited with status {code}"),
+        // The standard library knows the signals' names: "signal: 9 (SIGKILL)".
+        None => format!("was killed by {}", status.to_string().replace(':', "")),
+    }
+}

@@ -1,0 +1,247 @@
+//! The launcher's event loop: it serves PMI, reaps ranks, passes on signals and ends the job.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::{Child, ExitStatus, Output};
+use std::time::{Duration, Instant};
+
+use rustix::buffer::spare_capacity;
+use rustix::event::{Timespec, epoll};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags, recv, send};
+use rustix::process::{Pid, PidfdFlags, Signal, getpid, kill_process, pidfd_open};
+
+use super::output::Pump;
+use super::process::{Group, Placement};
+use super::{Job, Report, cores, system_failure};
+use crate::Result;
+use crate::launch::{failure, pmi};
+
+/// After a failure, the time for the other ranks to print errors of their own.
+const TIME_TO_COMPLAIN: Duration = Duration::from_millis(300);
+/// From our `SIGTERM` to `SIGKILL`.
+const TIME_TO_TERMINATE: Duration = Duration::from_secs(2);
+/// From a user's signal to `SIGKILL`.
+const TIME_TO_CLEAN_UP: Duration = Duration::from_secs(5);
+
+/// An event's token is `2 * rank` for a request, one more for an exit, or this.
+const SIGNAL_TOKEN: u64 = u64::MAX;
+
+struct Rank {
+    child: Child,
+    socket: Option<UnixStream>,
+    pidfd: Option<OwnedFd>,
+    status: Option<ExitStatus>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Running,
+    /// A rank has failed; `SIGTERM` is next.
+    Failed,
+    /// The user asked the ranks to end; `SIGKILL` is next.
+    Interrupted,
+    /// We asked the ranks to end, so their failures are not their own; `SIGKILL` is next.
+    Terminating,
+}
+
+struct Supervisor {
+    group: Group,
+    ranks: Vec<Rank>,
+    server: pmi::Server,
+    epoll: OwnedFd,
+    keep_going: bool,
+    phase: Phase,
+    phase_ends: Option<Instant>,
+    failures: Vec<usize>,
+    timed_out: bool,
+}
+
+pub(super) fn run(mut job: Job<'_>) -> Result<Report> {
+    let mut supervisor = Supervisor {
+        group: Group::new().map_err(system_failure)?,
+        ranks: Vec::new(),
+        server: pmi::Server::new(job.size),
+        epoll: epoll::create(epoll::CreateFlags::CLOEXEC).map_err(system_failure)?,
+        keep_going: job.keep_going,
+        phase: Phase::Running,
+        phase_ends: job.timeout.and_then(|limit| Instant::now().checked_add(limit)),
+        failures: Vec::new(),
+        timed_out: false,
+    };
+    let pipes = supervisor.start_ranks(&mut job)?;
+    let pump = Pump::start(pipes, job.capture_output).map_err(system_failure)?;
+    supervisor.serve(job.signals.take().map(|(receiver, _)| receiver)).map_err(system_failure)?;
+
+    let statuses: Vec<_> = supervisor.ranks.iter().filter_map(|rank| rank.status).collect();
+    let (failures, timed_out) = (std::mem::take(&mut supervisor.failures), supervisor.timed_out);
+    let in_a_hurry = !job.capture_output && (timed_out || supervisor.phase == Phase::Interrupted);
+    drop(supervisor);
+
+    let output = pump.finish(if in_a_hurry { TIME_TO_TERMINATE } else { Duration::MAX });
+    let mut output = output
+        .map_err(|cause| failure(format!("cannot write the job's output: {cause}; send it somewhere else")))?
+        .into_iter();
+    let ranks = statuses.into_iter().map(|status| {
+        let [stdout, stderr] = output.next().unwrap_or_default();
+        Output { status, stdout, stderr }
+    });
+    Ok(Report { ranks: ranks.collect(), failures, timed_out })
+}
+
+impl Supervisor {
+    /// Returns each rank's standard output and error.
+    fn start_ranks(&mut self, job: &mut Job<'_>) -> Result<Vec<[Option<OwnedFd>; 2]>> {
+        let cores = if job.pin { cores::choose(job.size) } else { Vec::new() };
+        let mut pipes = Vec::new();
+        for rank in 0..job.size {
+            let command = (job.command)(rank);
+            let program = command.get_program().to_owned();
+            let core = cores.get(rank).copied();
+            let placement = Placement { rank, size: job.size, core, captured: job.capture_output };
+            let (mut child, socket) = self.group.spawn(command, &placement).map_err(|cause| {
+                let remedy = match cause.kind() {
+                    io::ErrorKind::NotFound => "check its spelling and PATH",
+                    io::ErrorKind::PermissionDenied => "check that it is an executable file",
+                    _ => "check the program, `ulimit -n` and `ulimit -u`",
+                };
+                failure(format!("cannot start {program:?} as rank {rank}: {cause}; {remedy}"))
+                    .with_rank(rank as u32)
+            })?;
+            pipes.push([child.stdout.take().map(Into::into), child.stderr.take().map(Into::into)]);
+            let pid = Pid::from_child(&child);
+            // Listed before anything else can fail, so that dropping the supervisor reaps it.
+            self.ranks.push(Rank { child, socket: None, pidfd: None, status: None });
+            let pidfd = pidfd_open(pid, PidfdFlags::empty()).map_err(system_failure)?;
+            self.watch(&socket, 2 * rank as u64).map_err(system_failure)?;
+            self.watch(&pidfd, 2 * rank as u64 + 1).map_err(system_failure)?;
+            (self.ranks[rank].socket, self.ranks[rank].pidfd) = (Some(socket), Some(pidfd));
+        }
+        Ok(pipes)
+    }
+
+    fn watch(&self, source: impl AsFd, token: u64) -> Result<(), Errno> {
+        epoll::add(&self.epoll, source, epoll::EventData::new_u64(token), epoll::EventFlags::IN)
+    }
+
+    /// Closing alone would not do: a child that another thread has just forked may hold a copy.
+    fn close(epoll: &OwnedFd, source: Option<impl AsFd>) {
+        let _ = source.map(|source| epoll::delete(epoll, source));
+    }
+
+    /// Returns when every rank has been reaped. Epoll reports events in the order they happened,
+    /// which is what tells the first failure from its consequences.
+    fn serve(&mut self, signals: Option<UnixStream>) -> io::Result<()> {
+        signals.iter().try_for_each(|signals| self.watch(signals, SIGNAL_TOKEN))?;
+        let mut events = Vec::with_capacity(64);
+        while self.ranks.iter().any(|rank| rank.status.is_none()) {
+            let left = self.phase_ends.map(|end| end.saturating_duration_since(Instant::now()));
+            // Kernels before 5.11 take at most 2^31 ms.
+            let limit = left.and_then(|left| Timespec::try_from(left.min(Duration::from_secs(3600))).ok());
+            match epoll::wait(&self.epoll, spare_capacity(&mut events), limit.as_ref()) {
+                Ok(_) | Err(Errno::INTR) => {}
+                Err(cause) => return Err(cause.into()),
+            }
+            for event in events.drain(..) {
+                match (event.data.u64(), &signals) {
+                    (SIGNAL_TOKEN, Some(signals)) => self.pass_on_signal(signals),
+                    (token, _) if token % 2 == 0 => self.read_requests(token as usize / 2),
+                    (token, _) => self.reap(token as usize / 2)?,
+                }
+            }
+            self.send_replies();
+            if self.phase_ends.is_some_and(|end| end <= Instant::now()) {
+                self.escalate();
+            }
+        }
+        Ok(())
+    }
+
+    fn read_requests(&mut self, rank: usize) {
+        let Some(socket) = &self.ranks[rank].socket else { return };
+        let mut bytes = [0; 4096];
+        let is_usable = match recv(socket, &mut bytes, RecvFlags::DONTWAIT) {
+            Ok((length, _)) => length > 0 && self.server.receive(rank, &bytes[..length]),
+            Err(cause) => matches!(cause, Errno::AGAIN | Errno::INTR),
+        };
+        if !is_usable {
+            Self::close(&self.epoll, self.ranks[rank].socket.take());
+        }
+    }
+
+    /// A rank reads each reply before it asks again, so one whose socket is full is not speaking PMI.
+    fn send_replies(&mut self) {
+        for (rank, reply) in self.server.take_replies() {
+            let Some(socket) = &self.ranks[rank].socket else { continue };
+            if send(socket, reply.as_bytes(), SendFlags::DONTWAIT | SendFlags::NOSIGNAL) != Ok(reply.len()) {
+                Self::close(&self.epoll, self.ranks[rank].socket.take());
+            }
+        }
+    }
+
+    fn reap(&mut self, rank: usize) -> io::Result<()> {
+        let status = self.ranks[rank].child.wait()?;
+        self.ranks[rank].status = Some(status);
+        Self::close(&self.epoll, self.ranks[rank].pidfd.take());
+        self.server.exited(rank);
+        if !status.success() && self.phase != Phase::Terminating {
+            self.failures.push(rank);
+            if self.phase == Phase::Running && !self.keep_going {
+                self.enter(Phase::Failed, TIME_TO_COMPLAIN);
+            }
+        }
+        Ok(())
+    }
+
+    fn pass_on_signal(&mut self, signals: &UnixStream) {
+        let mut number = [0];
+        if recv(signals, &mut number, RecvFlags::DONTWAIT) == Ok((0, 0)) {
+            return Self::close(&self.epoll, Some(signals));
+        }
+        let Some(signal) = Signal::from_named_raw(number[0].into()) else { return };
+        self.signal(signal);
+        if signal == Signal::TSTP {
+            let _ = kill_process(getpid(), Signal::STOP);
+        } else if [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM].contains(&signal) {
+            self.signal(Signal::CONT);
+            if self.phase == Phase::Running {
+                self.enter(Phase::Interrupted, TIME_TO_CLEAN_UP);
+            }
+        }
+    }
+
+    fn escalate(&mut self) {
+        match self.phase {
+            Phase::Running | Phase::Failed => {
+                self.timed_out = self.phase == Phase::Running;
+                self.signal(Signal::TERM);
+                // A stopped rank acts on nothing until it is continued.
+                self.signal(Signal::CONT);
+                self.enter(Phase::Terminating, TIME_TO_TERMINATE);
+            }
+            Phase::Interrupted | Phase::Terminating => {
+                self.signal(Signal::KILL);
+                self.phase_ends = None;
+            }
+        }
+    }
+
+    fn enter(&mut self, phase: Phase, length: Duration) {
+        (self.phase, self.phase_ends) = (phase, Some(Instant::now() + length));
+    }
+
+    fn signal(&self, signal: Signal) {
+        let running = self.ranks.iter().filter(|rank| rank.status.is_none());
+        self.group.signal(signal, running.map(|rank| &rank.child));
+    }
+}
+
+impl Drop for Supervisor {
+    fn drop(&mut self) {
+        self.signal(Signal::KILL);
+        for rank in &mut self.ranks {
+            let _ = rank.child.wait();
+        }
+    }
+}
