@@ -31,18 +31,25 @@ pub(super) fn load(ranks: u32) -> Result<&'static Library> {
 fn load_cured(ranks: u32) -> Result<&'static Library, ofi_sys::LoadError> {
     // rxm sizes its queues for this many peers, 1,024 by default, which small adapters refuse.
     let universe = ranks.clamp(64, 1024).to_string();
-    let cures = quirks::TABLE.iter().flat_map(|row| row.cures).copied();
-    for (name, value) in cures.chain([("FI_UNIVERSE_SIZE", universe.as_str())]) {
-        if env::var_os(name).is_none_or(|set| set.is_empty()) {
-            write_variable(name, Some(value.into()));
-        }
-    }
+    cure(&[("FI_UNIVERSE_SIZE", &universe)]);
+    quirks::TABLE.iter().for_each(|row| cure(row.cures));
     // libfabric would take this as typed and hide other providers for good. We filter instead.
     let providers = env::var_os("FI_PROVIDER");
     write_variable("FI_PROVIDER", None);
     let loaded = Library::load();
     write_variable("FI_PROVIDER", providers);
+    if loaded.as_ref().is_ok_and(|library| library.version() < (2, 0)) {
+        quirks::TABLE.iter().for_each(|row| cure(row.cures_for_1x));
+    }
     loaded
+}
+
+fn cure(variables: &[(&str, &str)]) {
+    for (name, value) in variables {
+        if env::var_os(name).is_none_or(|set| set.is_empty()) {
+            write_variable(name, Some(value.into()));
+        }
+    }
 }
 
 fn write_variable(name: &str, value: Option<OsString>) {

@@ -27,6 +27,8 @@ pub(super) struct Quirks {
     pub(super) interface_variable: Option<&'static str>,
     /// Variables to set where the user has not.
     pub(super) cures: &'static [(&'static str, &'static str)],
+    /// More of them, for libfabric 1.x. They must be ones that it reads only as an endpoint opens.
+    pub(super) cures_for_1x: &'static [(&'static str, &'static str)],
 }
 
 type Version = (u32, u32);
@@ -48,6 +50,7 @@ const UNKNOWN: Quirks = Quirks {
     successor: None,
     interface_variable: None,
     cures: &[],
+    cures_for_1x: &[],
 };
 const ADAPTER: Quirks = Quirks { automatic: true, ..UNKNOWN };
 const SOFTWARE: Quirks = Quirks { elastic_cq: true, ..UNKNOWN };
@@ -89,7 +92,14 @@ pub(super) static TABLE: [Quirks; 14] = [
     },
     Quirks { name: "tcp;ofi_rxm", automatic: true, interface_variable: Some("FI_TCP_IFACE"), ..RXM },
     // Before plain net, where one unexpected message above the inject size blocks all behind it.
-    Quirks { name: "net;ofi_rxm", automatic: true, interface_variable: Some("FI_NET_IFACE"), ..RXM },
+    // Its descriptor is always readable.
+    Quirks {
+        name: "net;ofi_rxm",
+        automatic: true,
+        wait_fd: false,
+        interface_variable: Some("FI_NET_IFACE"),
+        ..RXM
+    },
     Quirks {
         name: "net",
         tag_bits: 63,
@@ -115,8 +125,14 @@ pub(super) static TABLE: [Quirks; 14] = [
     },
     Quirks {
         name: "ofi_rxm",
-        // With it, a truncated receive loses the next message.
-        cures: &[("FI_OFI_RXM_ENABLE_DYN_RBUF", "0")],
+        cures: &[
+            // With it, a truncated receive loses the next message.
+            ("FI_OFI_RXM_ENABLE_DYN_RBUF", "0"),
+            // Over tcp it would keep 4,096 buffers of 16 KiB posted.
+            ("FI_OFI_RXM_MSG_RX_SIZE", "128"),
+        ],
+        // A claim takes only the first segment of a segmented message, and peeks find the others.
+        cures_for_1x: &[("FI_OFI_RXM_SAR_LIMIT", "0")],
         ..RXM
     },
     Quirks { name: "ofi_rxd", ..SOFTWARE },
