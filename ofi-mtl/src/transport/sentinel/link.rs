@@ -138,7 +138,7 @@ impl Link {
     }
 
     fn dial(&mut self, poller: &Poller) {
-        self.attempts.truncate(usize::from(self.dials % PATIENT_REDIALS != 0));
+        self.attempts.truncate(usize::from(!self.dials.is_multiple_of(PATIENT_REDIALS)));
         // A lack of descriptors or ports here says nothing of the peer or the rail.
         let Ok(socket) = self.new_socket() else { return };
         let bound = self.local.map_or(Ok(()), |ip| socket.bind(&SocketAddr::new(ip, 0).into()));

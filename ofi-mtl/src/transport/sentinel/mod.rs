@@ -15,6 +15,8 @@ mod listener;
 mod peer;
 mod poller;
 mod tcp;
+#[cfg(test)]
+mod tests;
 mod wire;
 
 use std::collections::BTreeMap;

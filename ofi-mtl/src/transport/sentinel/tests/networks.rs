@@ -1,0 +1,141 @@
+//! Peers across veth pairs, cut with nftables.
+
+use std::process::Command;
+
+use rustix::thread::{UnshareFlags, gettid, unshare_unsafe};
+
+use super::*;
+
+fn run(program: &str, arguments: &str) {
+    let status = Command::new(program).args(arguments.split(' ')).status().unwrap();
+    assert!(status.success(), "{program} {arguments}");
+}
+
+/// Runs `body` on a thread with an empty network of its own.
+fn in_new_network<T: Send>(body: impl FnOnce() -> T + Send) -> Option<T> {
+    let thread = || {
+        let tools = ["ip", "nft"].iter().try_for_each(|tool| Command::new(tool).arg("-V").output().map(drop));
+        // SAFETY: a new network namespace leaves the table of descriptors shared.
+        if let Err(error) = tools.and_then(|()| Ok(unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?)) {
+            eprintln!("skipped: this test needs root, ip and nft: {error}");
+            return None;
+        }
+        run("ip", "link set lo up");
+        Some(body())
+    };
+    std::thread::scope(|scope| scope.spawn(thread).join().unwrap())
+}
+
+fn add_address(interface: &str, ip: &str) -> Option<IpAddr> {
+    run("ip", &format!("address add {ip}/24 dev {interface}"));
+    run("ip", &format!("link set {interface} up"));
+    ip.parse().ok()
+}
+
+/// Links this thread's network to a new one by `rail0` and so on, and opens a peer there.
+fn connect(rails: usize) -> (Observer, Sentinel) {
+    let here = gettid().as_raw_pid();
+    let addresses = |host| -> Vec<_> {
+        (0..rails).map(|rail| add_address(&format!("rail{rail}"), &format!("10.0.{rail}.{host}"))).collect()
+    };
+    let peer = in_new_network(|| {
+        for rail in 0..rails {
+            run("ip", &format!("link add rail{rail} type veth peer name rail{rail} netns {here}"));
+        }
+        open(&addresses(2))
+    });
+    let mut peer = peer.unwrap();
+    let mut observer = Observer::new(&addresses(1), &peer.address());
+    peer.announce(b"here");
+    observer.expect(Some(&mut peer), &[notice("here")]);
+    observer.expect_nothing(Some(&mut peer));
+    (observer, peer)
+}
+
+fn filter(hook: &str, rule: &str) {
+    let chain = format!("chain {hook} {{ type filter hook {hook} priority 0; {rule}; }}");
+    run("nft", &format!("table inet cut {{ {chain}; }}"));
+}
+
+fn cut(rail: usize) {
+    filter("input", &format!("iifname rail{rail} drop"));
+}
+
+fn heal() {
+    run("nft", "delete table inet cut");
+}
+
+#[test]
+fn rails_go_down_and_up_in_turn_while_the_peer_is_busy() {
+    in_new_network(|| {
+        let (mut observer, mut peer) = connect(2);
+        for rail in [0, 1] {
+            cut(rail);
+            observer.expect(None, &[Sign::RailDown(rail)]);
+            peer.announce(b"by the other rail");
+            observer.expect(None, &[notice("by the other rail")]);
+            observer.expect_nothing(None);
+            heal();
+            observer.expect(None, &[Sign::RailUp(rail)]);
+        }
+        cut(0);
+        observer.expect(None, &[Sign::RailDown(0)]);
+        drop(peer);
+        observer.expect(None, &[Sign::Gone]);
+    });
+}
+
+#[test]
+fn a_lone_rail_heals_and_brings_the_notice_that_was_missed() {
+    in_new_network(|| {
+        let (mut observer, mut peer) = connect(1);
+        cut(0);
+        observer.expect(Some(&mut peer), &[Sign::RailDown(0)]);
+        peer.announce(b"missed");
+        heal();
+        observer.expect(Some(&mut peer), &[Sign::RailUp(0), notice("missed")]);
+    });
+}
+
+#[test]
+fn a_firewalls_rejection_is_no_death() {
+    in_new_network(|| {
+        let (mut observer, _peer) = connect(2);
+        filter("output", "oifname rail0 meta l4proto tcp reject with tcp reset");
+        observer.expect(None, &[Sign::RailDown(0)]);
+        heal();
+        observer.expect(None, &[Sign::RailUp(0)]);
+        filter("output", "meta l4proto tcp reject with icmp type port-unreachable");
+        let signs = observer.gather(None, 2, TIME_LIMIT);
+        assert!(signs.contains(&Sign::RailDown(0)) && signs.contains(&Sign::RailDown(1)), "{signs:?}");
+        observer.expect_nothing(None);
+    });
+}
+
+#[test]
+fn another_networks_loopback_is_never_dialled() {
+    in_new_network(|| {
+        let peer = in_new_network(|| open(&[None])).unwrap();
+        assert_eq!(Some(peer.address.listeners[0].ip()), loopback(1));
+        Observer::new(&ONE_RAIL, &peer.address()).expect_nothing(None);
+    });
+}
+
+#[test]
+fn a_rail_with_no_address_advertises_no_bridge() {
+    in_new_network(|| {
+        run("ip", "link add wire0 type veth peer name docker0");
+        add_address("docker0", "10.0.0.1");
+        let wire = add_address("wire0", "10.0.1.1");
+        // The kernel reports the carrier a moment later.
+        let start = Instant::now();
+        while if_addrs::get_if_addrs().unwrap().iter().any(|it| !it.is_loopback() && !it.is_oper_up()) {
+            assert!(start.elapsed() < TIME_LIMIT);
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        let mut peer = open(&[None]);
+        assert_eq!(Some(peer.address.listeners[0].ip()), wire);
+        peer.announce(b"here");
+        Observer::new(&[None], &peer.address()).expect(Some(&mut peer), &[notice("here")]);
+    });
+}
