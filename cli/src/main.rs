@@ -1,0 +1,53 @@
+//! The `ofi-mtl` command. Each subcommand is a module with its `Args` and a `main`.
+
+mod completions;
+mod run;
+mod tag;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// How a subcommand ends. An error is printed, and makes the exit status 1.
+type Outcome = Result<ExitCode, Box<dyn std::error::Error>>;
+
+const EXAMPLES: &str = "\
+Examples:
+  ofi-mtl run -n 4 -- ./solver --steps 100    start four ranks on this host
+  ofi-mtl tag match --receive 0,any,7 --send 0,3,7";
+
+/// Tagged messages with MPI's matching rules, over libfabric and shared memory
+#[derive(Parser)]
+#[command(name = "ofi-mtl", version, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Run(run::Args),
+    Tag(tag::Args),
+    Completions(completions::Args),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Run(args) => run::main(args),
+        Command::Tag(args) => tag::main(args),
+        Command::Completions(args) => completions::main(args),
+    };
+    outcome.unwrap_or_else(|error| {
+        // A reader that has seen enough, such as `head`, is no news.
+        if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) {
+            complain(error);
+        }
+        ExitCode::FAILURE
+    })
+}
+
+/// Writes one whole line to standard error, which may be closed.
+fn complain(message: impl std::fmt::Display) {
+    let _ = io::stderr().write_all(format!("ofi-mtl: {message}\n").as_bytes());
+}

@@ -1,0 +1,111 @@
+//! `ofi-mtl run`
+
+mod orphans;
+
+use std::ffi::OsString;
+use std::io::{self, IsTerminal};
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::{Command, ExitCode};
+
+use ofi_mtl::launch::{Job, Report, Signaller};
+use signal_hook::consts::{SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGUSR1, SIGUSR2};
+use signal_hook::iterator::Signals;
+
+use self::orphans::Orphans;
+use crate::{Outcome, complain};
+
+const DETAILS: &str = "\
+Each rank has its number in OFI_MTL_RANK and the job's size in OFI_MTL_SIZE. Rank 0 reads standard
+input. Output is passed on in whole lines, and signals go to every rank. The exit status is that of
+the first rank to fail, or 128 plus the signal that killed it.
+
+Examples:
+  ofi-mtl run -n 3 -- ofi-mtl check
+  FI_PROVIDER=tcp ofi-mtl run -n 4 -- ./solver --steps 100
+  ofi-mtl run -n 2 -- sh -c 'exec ./solver > rank$OFI_MTL_RANK.log'";
+
+/// Start the ranks of a job on this host
+#[derive(clap::Args)]
+#[command(after_help = DETAILS)]
+pub(crate) struct Args {
+    /// How many ranks to start, up to 4096
+    #[arg(short = 'n', long, value_name = "N", value_parser = parse_ranks, allow_negative_numbers = true)]
+    ranks: usize,
+    /// Keep the other ranks running when one fails
+    #[arg(long)]
+    keep_going: bool,
+    /// Do not pin ranks to cores, even when there are enough
+    #[arg(long)]
+    no_pin: bool,
+    /// The program that each rank runs, and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
+    command: Vec<OsString>,
+}
+
+fn parse_ranks(text: &str) -> Result<usize, String> {
+    let ranks = text.trim().parse().ok().filter(|ranks| (1..=Job::MAX_RANKS).contains(ranks));
+    ranks.ok_or_else(|| format!("give a whole number from 1 to {}", Job::MAX_RANKS))
+}
+
+pub(crate) fn main(args: Args) -> Outcome {
+    let this_program = std::env::current_exe()?;
+    let mut job = Job::new(args.ranks, |_| rank_command(&args.command, &this_program))
+        .keep_going(args.keep_going)
+        .pin(!args.no_pin);
+    forward_signals(job.signaller()?)?;
+
+    let orphans = Orphans::adopt();
+    let report = job.run();
+    orphans.end();
+
+    let report = report?;
+    if !report.success() {
+        complain(&report);
+    }
+    Ok(exit_code(&report))
+}
+
+/// `ofi-mtl` means this very program, and a rank's script finds it too, whether installed or not.
+fn rank_command(words: &[OsString], this_program: &Path) -> Command {
+    let mut command = Command::new(if words[0] == "ofi-mtl" { this_program.as_os_str() } else { &words[0] });
+    command.args(&words[1..]);
+    if let Some(path) = std::env::var_os("PATH") {
+        let folders = std::env::split_paths(&path).chain(this_program.parent().map(Path::to_owned));
+        command.env("PATH", std::env::join_paths(folders).unwrap_or(path.clone()));
+    }
+    // A rank sees only a pipe, so it cannot find out for itself whether to draw a progress bar.
+    command.env("OFI_MTL_TERMINAL", if io::stderr().is_terminal() { "1" } else { "" });
+    command
+}
+
+fn forward_signals(job: Signaller) -> io::Result<()> {
+    // Catching SIGCHLD undoes an inherited "ignore", under which the ranks' statuses would be lost.
+    let signals = Signals::new([SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT, SIGCHLD])?;
+    if !is_under_nohup() {
+        signals.add_signal(SIGHUP)?;
+    }
+    let forward = move |mut signals: Signals| {
+        for signal in signals.forever().filter(|&signal| signal != SIGCHLD) {
+            if !job.send(signal) {
+                // The ranks have ended, and only output that nobody reads can be keeping us.
+                let _ = signal_hook::low_level::emulate_default_handler(signal);
+            }
+        }
+    };
+    std::thread::Builder::new().spawn(move || forward(signals)).map(drop)
+}
+
+fn is_under_nohup() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored =
+        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    ignored.is_some_and(|signals| signals & (1 << (SIGHUP - 1)) != 0)
+}
+
+fn exit_code(report: &Report) -> ExitCode {
+    let Some(status) = report.first_failure().map(|rank| report.ranks()[rank].status) else {
+        return ExitCode::from(u8::from(!report.success()));
+    };
+    ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
+}
