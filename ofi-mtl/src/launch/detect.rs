@@ -9,17 +9,17 @@ use crate::Result;
 
 /// Connects to the innermost launcher. `None` means that there is none: a job of one.
 pub(crate) fn detect(deadline: Instant) -> Result<Option<Box<dyn Launcher>>> {
-    // Variables outlive the launcher that set them, but a descriptor does not survive an inner
-    // launcher. So a PMI_FD that is still open is the innermost, and a stale one yields to PMIx.
-    let under_pmix = variable("PMIX_NAMESPACE").is_some();
-    if let Some(number) = variable("PMI_FD") {
-        match pmi::inherited_socket(&number) {
-            Ok(socket) => return Ok(Some(Box::new(pmi::Client::inherited(socket, deadline)?))),
-            Err(_) if under_pmix => {}
-            Err(stale) => return Err(stale),
-        }
-    } else if let Some(address) = variable("PMI_PORT") {
+    // Variables outlive the launcher that set them, so the order matters. Hydra's port mode passes on
+    // an outer launcher's descriptor. PMIx launchers close it, so there a PMI_FD that is still open is
+    // the innermost, and a stale one yields.
+    if let Some(address) = variable("PMI_PORT") {
         return Ok(Some(Box::new(pmi::Client::dial(&address, deadline)?)));
+    }
+    let under_pmix = variable("PMIX_NAMESPACE").is_some();
+    match variable("PMI_FD").map(|number| pmi::inherited_socket(&number)) {
+        Some(Ok(socket)) => return Ok(Some(Box::new(pmi::Client::inherited(socket, deadline)?))),
+        Some(Err(stale)) if !under_pmix => return Err(stale),
+        _ => {}
     }
     if under_pmix {
         return Ok(Some(Box::new(Pmix::connect(deadline)?)));

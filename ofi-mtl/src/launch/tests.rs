@@ -137,6 +137,14 @@ fn foreign_rank() -> Outcome {
     }
     let mut launcher = join()?;
     exchange(&mut *launcher)?;
+    if launcher.rank() == 0 {
+        // PMI-1 launchers show no value that was put after the last barrier.
+        while launcher.name() == "PMIx" && !launcher.has_closed(2) {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        std::thread::sleep(Duration::from_millis(200));
+        assert_eq!(launcher.get(2, "address")?, Some(value_of(2, 400)), "a value outlives its rank");
+    }
     launcher.leave();
     assert!(join_failure().contains("already joined"));
     println!("<rank {} of {} by {}>", launcher.rank(), launcher.size(), launcher.name());
@@ -180,4 +188,26 @@ fn hydra() {
 fn open_mpi() {
     let mpirun = std::env::var("OFI_MTL_TEST_MPIRUN").unwrap_or("mpirun.openmpi".to_owned());
     assert_three_ranks_join(&format!("{mpirun} --allow-run-as-root --oversubscribe -n 3"), "PMIx");
+}
+
+#[test]
+#[ignore = "needs a cluster: make test-slurm"]
+fn slurm() {
+    assert_three_ranks_join("srun --mpi=pmi2 -n 3", "PMI-1");
+    assert_three_ranks_join("srun --mpi=pmix -n 3", "PMIx");
+    assert_three_ranks_join("salloc -n 3 srun --mpi=pmi2", "PMI-1");
+    assert_three_ranks_join(
+        "srun --mpi=pmix -n 1 mpiexec.mpich -launcher fork -hosts 127.0.0.1 -n 3",
+        "PMI-1",
+    );
+    let report = run_under("env -u PMI_FD -u PMI_SIZE srun --mpi=none -n 3").expect("srun");
+    let complaint = String::from_utf8_lossy(&report.ranks()[0].stderr);
+    assert!(!report.success() && complaint.contains("use `srun --mpi=pmi2`"), "{complaint}");
+}
+
+/// Hydra listens on the host's name, which in the private cluster is loopback.
+#[test]
+#[ignore = "needs a cluster: make test-slurm"]
+fn hydra_over_a_port_beside_slurm() {
+    assert_three_ranks_join("mpiexec.mpich -pmi-port -n 3", "PMI-1");
 }
