@@ -194,9 +194,8 @@ static int close_domain(struct fid *fid) {
     struct domain *domain = (struct domain *)fid;
     require(!domain->children, "a domain was closed before its regions, queues or endpoints");
     int code = fi_close(&domain->real->fid);
-    require(!code, "the real domain refused to close: %s", fi_strerror(-code));
     free(domain);
-    return 0;
+    return code;
 }
 
 static int open_addresses(struct fid_domain *face, struct fi_av_attr *attr, struct fid_av **av, void *context) {
@@ -226,9 +225,8 @@ static int open_domain(struct fid_fabric *face, struct fi_info *posed, struct fi
 
 static int close_fabric(struct fid *fid) {
     int code = fi_close(&((struct fabric *)fid)->real->fid);
-    require(!code, "the real fabric refused to close: %s", fi_strerror(-code));
     free(fid);
-    return 0;
+    return code;
 }
 
 static int try_wait(struct fid_fabric *face, struct fid **fids, int count) {

@@ -21,6 +21,8 @@ pub(super) struct Quirks {
     pub(super) wait_fd: bool,
     /// Whether a full completion queue spills into a list. Otherwise it is sized for every operation.
     pub(super) elastic_cq: bool,
+    /// Whether an inject stays in a queue until the provider is next driven.
+    pub(super) lazy_inject: bool,
     /// The provider that took this one's place in later versions.
     pub(super) successor: Option<&'static str>,
     /// libfabric's own variable that names an interface.
@@ -47,6 +49,7 @@ const UNKNOWN: Quirks = Quirks {
     peek_since: ALWAYS,
     wait_fd: false,
     elastic_cq: false,
+    lazy_inject: false,
     successor: None,
     interface_variable: None,
     cures: &[],
@@ -113,6 +116,7 @@ pub(super) static TABLE: [Quirks; 14] = [
         name: "sockets",
         automatic: true,
         unbounded_receives_since: ALWAYS,
+        lazy_inject: true,
         interface_variable: Some("FI_SOCKETS_IFACE"),
         ..SOFTWARE
     },

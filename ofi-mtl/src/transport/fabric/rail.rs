@@ -23,6 +23,7 @@ pub(super) struct FabricRail {
     /// `None` after a failed `reopen`.
     objects: Option<Objects>,
     offer: Offer,
+    lazy_inject: bool,
     name: String,
     address: Vec<u8>,
     /// Routes count on across `reopen`, so that an old one is refused and never reaches the provider.
@@ -48,6 +49,7 @@ impl FabricRail {
     pub(super) fn open(offer: Offer) -> Result<Self> {
         let mut rail = Self {
             objects: None,
+            lazy_inject: offer.site.quirks().lazy_inject,
             name: offer.site.name(),
             offer,
             address: Vec::new(),
@@ -263,6 +265,9 @@ impl Rail for FabricRail {
                 None => fi_tinject(endpoint, start, len, to, label.bits),
             }
         };
+        if self.lazy_inject {
+            self.nudge();
+        }
         self.accepted("fi_tinject", code)
     }
 

@@ -2,7 +2,8 @@
 //!
 //! `OFI_MTL_TEST_RAILS` takes other providers than the usual three, as `PROVIDER[@DOMAIN],...`.
 
-use std::net::TcpStream;
+use std::path::PathBuf;
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
@@ -174,6 +175,21 @@ fn sends_and_injects_arrive_with_their_bits_and_data() {
 }
 
 #[test]
+fn an_inject_leaves_without_the_sender_polling() {
+    on_each_provider(|pair| {
+        pair.exchange(1, 8);
+        for _ in 0..3 {
+            let (label, (_, token)) = (pair.label(1), pair.receive(exactly(1), 8, 8));
+            pair.insist(SENDER, |rail| rail.inject(label, &pattern(8)));
+            while pair.ended.iter().all(|completion| completion.token != token) {
+                assert!(Instant::now() < pair.deadline, "stalled");
+                pair.rails[RECEIVER].poll(&mut pair.ended).unwrap();
+            }
+        }
+    });
+}
+
+#[test]
 fn nothing_stalls_behind_unexpected_messages() {
     on_each_provider(|pair| {
         let lens: Vec<_> = (0..200).map(|tag| if tag % 50 == 0 { 70_000 } else { 200 }).collect();
@@ -294,6 +310,19 @@ fn a_peer_reads_registered_memory() {
     });
 }
 
+/// The listener at a `sockaddr_in` and the connections that it accepted, as `/proc` names their files.
+fn sockets_at(address: &[u8]) -> Vec<PathBuf> {
+    let port = format!(":{:02X}{:02X}", address[2], address[3]);
+    let table = std::fs::read_to_string("/proc/self/net/tcp").unwrap();
+    let rows = table.lines().skip(1).map(|line| line.split_whitespace().collect::<Vec<_>>());
+    rows.filter(|row| row[1].ends_with(&port)).map(|row| format!("socket:[{}]", row[9]).into()).collect()
+}
+
+fn holds_any(files: &[PathBuf]) -> bool {
+    let descriptors = std::fs::read_dir("/proc/self/fd").unwrap();
+    descriptors.filter_map(|fd| fd.ok()?.path().read_link().ok()).any(|file| files.contains(&file))
+}
+
 #[test]
 fn reopening_ends_everything_and_starts_afresh() {
     on_each_provider(|pair| {
@@ -304,15 +333,13 @@ fn reopening_ends_everything_and_starts_afresh() {
         pair.receive(exactly(2), 8 << 20, 8 << 20);
         pair.send(2, 8 << 20);
         pair.poll();
-        let old_address = pair.rails[RECEIVER].address().to_vec();
+        let old_sockets = sockets_at(pair.rails[RECEIVER].address());
+        if !holds_any(&old_sockets) {
+            println!("skipped in part: this provider has no TCP sockets to watch");
+        }
 
         pair.rails[RECEIVER].reopen().unwrap();
-        if let Some(ip) =
-            super::offer::ip_of(&old_address).filter(|_| pair.rails[RECEIVER].address() != old_address)
-        {
-            let port = u16::from_be_bytes([old_address[2], old_address[3]]);
-            assert!(TcpStream::connect((ip, port)).is_err(), "the old endpoint still listens");
-        }
+        assert!(!holds_any(&old_sockets), "an old socket is still open");
         let stale = Label { to: pair.routes[RECEIVER], bits: 1, data: None };
         pair.introduce();
         assert!(matches!(pair.rails[RECEIVER].inject(stale, &[]), Err(Refusal::Failed(_))));
@@ -357,6 +384,39 @@ fn bad_addresses_are_refused() {
         }
         pair.exchange(1, 8);
     });
+}
+
+/// Runs some of these tests again in a child, since a process loads libfabric only once.
+fn rerun(tests: &[&str], variables: &[(&str, &str)]) {
+    let output = Command::new(std::env::current_exe().unwrap())
+        .args(tests.iter().map(|test| format!("fabric::tests::{test}")))
+        .env("LD_LIBRARY_PATH", fake_provider::library_path())
+        .envs(variables.iter().copied())
+        .output()
+        .unwrap();
+    let (report, errors) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    assert!(report.contains(&format!("ok. {} passed", tests.len())), "{variables:?}: {report}{errors}");
+}
+
+#[test]
+fn every_adapters_rules_are_kept() {
+    let tests = ["sends_and", "a_claimed", "cancel", "a_long", "a_peer_reads", "reopening"];
+    for (profile, provider) in fake_provider::PROFILES {
+        rerun(&tests, &[("FAKE_FI_PROFILE", profile), ("OFI_MTL_TEST_RAILS", &format!("{provider}@lo"))]);
+    }
+}
+
+#[test]
+fn refused_calls_can_be_made_again() {
+    let busy =
+        [("FAKE_FI_SEND_EAGAIN_EVERY", "2"), ("FAKE_FI_RECV_EAGAIN_EVERY", "2"), ("FAKE_FI_TX_SIZE", "2")];
+    let posed = [("FAKE_FI_PROFILE", "efa-direct"), ("OFI_MTL_TEST_RAILS", "efa@lo")];
+    rerun(&["sends_and", "a_claimed", "a_peer_reads"], &[&busy[..], &posed].concat());
+}
+
+#[test]
+fn libfabrics_own_reading_of_its_variable_hides_nothing() {
+    rerun(&["libfabrics_spellings"], &[("FI_PROVIDER", " TCP ")]);
 }
 
 #[test]

@@ -37,6 +37,15 @@ impl FabricRail {
         }
     }
 
+    /// Drives the provider and takes no completion. The caller of an inject may not poll for a long time.
+    #[cold]
+    pub(super) fn nudge(&mut self) {
+        if let Some(objects) = &self.objects {
+            // SAFETY: the queue is open, and no entry is asked for.
+            unsafe { fi_cq_read(objects.base.cq.as_ptr(), std::ptr::null_mut(), 0) };
+        }
+    }
+
     #[inline]
     fn succeeded(&mut self, entry: &fi_cq_tagged_entry, completions: &mut Vec<Completion>) {
         let Some((index, slot)) = self.slots.find(entry.op_context) else { return };
