@@ -91,7 +91,55 @@ impl Sink {
     #[inline]
     pub(crate) fn fill(self, bytes: &[u8]) {
         // SAFETY: both ranges hold that many bytes, and nobody else has a slice of a lent sink.
-        unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), self.start, bytes.len().min(self.len)) }
+        unsafe { copy(bytes.as_ptr(), self.start, bytes.len().min(self.len)) }
+    }
+}
+
+/// `memcpy`, without the call for a word or two.
+///
+/// # Safety
+/// As for [`std::ptr::copy_nonoverlapping`].
+#[inline(always)]
+pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: every access lies within the caller's two ranges.
+    unsafe {
+        if (8..=16).contains(&len) {
+            std::ptr::copy_nonoverlapping(from, to, 8);
+            std::ptr::copy_nonoverlapping(from.add(len - 8), to.add(len - 8), 8);
+        } else {
+            std::ptr::copy_nonoverlapping(from, to, len);
+        }
+    }
+}
+
+/// Memory of the engine's own that it lends as it does a user's. It never moves, and its owner keeps
+/// it, and leaves it alone, until the borrower has let go.
+#[derive(Debug)]
+pub(crate) struct Block(NonNull<[u8]>);
+
+// SAFETY: a block owns its allocation, as a `Box` does.
+unsafe impl Send for Block {}
+
+impl Block {
+    pub(crate) fn new(bytes: Vec<u8>) -> Self {
+        Self(NonNull::from(Box::leak(bytes.into_boxed_slice())))
+    }
+
+    #[inline]
+    pub(crate) fn source(&self) -> Source {
+        Source { start: self.0.as_ptr().cast(), len: self.0.len() }
+    }
+
+    #[inline]
+    pub(crate) fn sink(&self) -> Sink {
+        Sink { start: self.0.as_ptr().cast(), len: self.0.len() }
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        // SAFETY: the pointer came from `Box::leak`, and is freed only here.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
     }
 }
 

@@ -4,4 +4,5 @@ pub(crate) mod fabric;
 pub(crate) mod process;
 pub(crate) mod rail;
 pub(crate) mod sentinel;
+pub(crate) mod shm;
 pub(crate) mod watch;

@@ -1,0 +1,180 @@
+//! The rails of an endpoint, the buffers that frames live in, and the receives that frames land in.
+
+use std::time::Duration;
+
+use crate::buffer::Block;
+use crate::engine::{Engine, NO_PEER, PeerId, Token};
+use crate::transport::rail::{Filter, Outcome, Rail, RailLimits, Refusal};
+use crate::wire::record::{FRAME_HEADER_BYTES, HEADER_BYTES};
+
+pub(crate) const MAX_RAILS: usize = 8;
+/// Beside its payload, a frame has room for its header, a record's header and a prefix.
+pub(crate) const FRAME_OVERHEAD: usize = FRAME_HEADER_BYTES + HEADER_BYTES + 48;
+const FRAME_BYTES: usize = FRAME_OVERHEAD + (64 << 10);
+/// The receives that each rail keeps posted for frames.
+pub(crate) const STANDING_RECEIVES: usize = 16;
+const SPARE_FRAMES: usize = 64;
+/// While no peer is on the fabric, it is polled once in this many times.
+const IDLE_POLLS: u32 = 4096;
+
+pub(crate) fn frame_bytes(max_msg_size: u64) -> usize {
+    max_msg_size.min(FRAME_BYTES as u64) as usize
+}
+
+pub(crate) struct OpenRail {
+    /// First, so that it closes before the buffers that it holds are freed.
+    pub(crate) port: Box<dyn Rail>,
+    pub(crate) limits: RailLimits,
+    landing: Vec<Block>,
+    pub(super) unposted: Vec<u32>,
+    /// From which moment of attention it should be reopened.
+    pub(super) reopen_at: Option<Duration>,
+}
+
+pub(super) struct Frame {
+    block: Option<Block>,
+    pub(super) len: usize,
+    pub(super) bits: u64,
+    pub(super) peer: PeerId,
+    /// Whether its link still needs it.
+    kept: bool,
+    /// By rail, the sends that hold it.
+    pub(super) in_flight: [u16; MAX_RAILS],
+}
+
+impl Frame {
+    pub(super) fn block(&self) -> &Block {
+        self.block.as_ref().expect("a frame in use has a block")
+    }
+}
+
+pub(crate) struct Fabric {
+    pub(crate) rails: Vec<OpenRail>,
+    pub(super) frames: Vec<Frame>,
+    free_frames: Vec<u32>,
+    frame_bytes: usize,
+    pub(crate) poll_mask: u32,
+    /// Counts polls, so that a send can tell whether it is part of a burst.
+    pub(crate) epoch: u64,
+    /// Whether a receive waits to be posted, or a rail to be reopened.
+    pub(crate) needs_care: bool,
+    pub(super) last_sender: PeerId,
+}
+
+impl Fabric {
+    pub(crate) fn new(rails: Vec<Box<dyn Rail>>, max_msg_size: u64) -> Self {
+        let frame_bytes = frame_bytes(max_msg_size);
+        let open = |port: Box<dyn Rail>| OpenRail {
+            limits: port.limits(),
+            port,
+            landing: (0..STANDING_RECEIVES).map(|_| Block::new(vec![0; frame_bytes])).collect(),
+            unposted: (0..STANDING_RECEIVES as u32).collect(),
+            reopen_at: None,
+        };
+        Self {
+            poll_mask: if rails.is_empty() { u32::MAX } else { IDLE_POLLS - 1 },
+            rails: rails.into_iter().map(open).collect(),
+            frames: Vec::new(),
+            free_frames: Vec::new(),
+            frame_bytes,
+            epoch: 0,
+            needs_care: false,
+            last_sender: NO_PEER,
+        }
+    }
+
+    /// With several rails, nothing counts as delivered until the peer says so.
+    #[inline]
+    pub(crate) fn is_redundant(&self) -> bool {
+        self.rails.len() > 1
+    }
+
+    pub(crate) fn is_sending(&self) -> bool {
+        self.frames.iter().any(|frame| frame.in_flight != [0; MAX_RAILS])
+    }
+
+    pub(super) fn new_frame(&mut self, peer: PeerId, bits: u64) -> u32 {
+        let id = self.free_frames.pop().unwrap_or_else(|| {
+            self.frames.push(Frame {
+                block: None,
+                len: 0,
+                bits,
+                peer,
+                kept: true,
+                in_flight: [0; MAX_RAILS],
+            });
+            self.frames.len() as u32 - 1
+        });
+        let frame = &mut self.frames[id as usize];
+        frame.block.get_or_insert_with(|| Block::new(vec![0; self.frame_bytes]));
+        (frame.len, frame.bits, frame.peer, frame.kept) = (FRAME_HEADER_BYTES, bits, peer, true);
+        id
+    }
+
+    /// The link is done with a frame. Rails may not be.
+    pub(super) fn release(&mut self, id: u32) {
+        self.frames[id as usize].kept = false;
+        self.recycle_if_unused(id);
+    }
+
+    pub(super) fn recycle_if_unused(&mut self, id: u32) {
+        let frame = &mut self.frames[id as usize];
+        if !frame.kept && frame.in_flight == [0; MAX_RAILS] {
+            // The first ones serve the steady state. The rest came with a burst.
+            if id as usize >= SPARE_FRAMES {
+                frame.block = None;
+                self.free_frames.insert(0, id);
+            } else {
+                self.free_frames.push(id);
+            }
+        }
+    }
+}
+
+impl Engine {
+    pub(crate) fn post_frame_receives(&mut self) {
+        let pattern = self.layout.frames();
+        let filter = Filter { from: None, bits: pattern.bits, ignore: pattern.ignore };
+        for index in 0..self.fabric.rails.len() {
+            while let Some(rail) = self.fabric.rails.get_mut(index).filter(|rail| rail.reopen_at.is_none())
+                && let Some(&slot) = rail.unposted.last()
+            {
+                let sink = rail.landing[slot as usize].sink();
+                match rail.port.receive(filter, sink, sink.len(), Token::FrameReceived(slot).pack()) {
+                    Ok(_) => drop(rail.unposted.pop()),
+                    Err(Refusal::Failed(error)) => {
+                        self.rail_broke(index, error);
+                        break;
+                    }
+                    Err(Refusal::Busy) => {
+                        self.fabric.needs_care = true;
+                        break;
+                    }
+                }
+            }
+        }
+    }
+
+    pub(crate) fn frame_received(&mut self, rail: usize, slot: u32, outcome: Outcome) {
+        let landing = self.fabric.rails[rail].landing[slot as usize].source();
+        let accepted = match outcome {
+            Outcome::Matched(frame) if frame.len <= landing.len() => {
+                self.accept_frame(rail, landing.part(0, frame.len).bytes())
+            }
+            _ => None,
+        };
+        if accepted.is_none() {
+            self.counters.frames_dropped += 1;
+        }
+        self.fabric.rails[rail].unposted.push(slot);
+        self.fabric.needs_care = true;
+    }
+
+    /// Work that must not happen in the middle of a batch of completions.
+    pub(crate) fn care_for_rails(&mut self) -> bool {
+        self.fabric.needs_care = false;
+        let reopened = self.fabric.is_redundant() && self.reopen_due_rails();
+        self.post_frame_receives();
+        reopened | (self.provider.is_some() && self.lodge_deferred())
+    }
+}

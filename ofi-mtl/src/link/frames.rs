@@ -1,0 +1,341 @@
+//! A link over the fabric: records are packed into numbered frames, and consumed in that order.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use tag_layout::InternalKind;
+
+use super::fabric::{FRAME_OVERHEAD, frame_bytes};
+use super::rails::RailPath;
+use crate::engine::{Engine, NO_PEER, PeerId, RequestId, Token};
+use crate::transport::rail::{Label, Outcome, Refusal};
+use crate::wire::card::Card;
+use crate::wire::record::{FrameHeader, HEADER_BYTES, Header, kind, split_record};
+use crate::{Result, wire};
+
+/// With several rails, at most this many frames await acknowledgement.
+const WINDOW: usize = 64;
+/// A frame that is this far ahead of its turn is dropped.
+const MAX_EARLY: u64 = 1 << 20;
+/// A burst's frame leaves at this size, so that the receiver works while the sender does.
+const BATCH_BYTES: usize = 8 << 10;
+
+#[derive(Default)]
+pub(crate) struct Frames {
+    key: u64,
+    capacity: usize,
+    pub(crate) paths: Vec<RailPath>,
+    /// The rail that frames take.
+    pub(super) current: usize,
+
+    /// The frame that is being filled, or that the rail refused.
+    pub(super) staged: Option<u32>,
+    /// Sends that are complete once that frame has left.
+    pub(crate) waiting: Vec<RequestId>,
+    /// The poll and the time of the last send.
+    last_send: (u64, Duration),
+    next_sequence: u64,
+    pub(super) acknowledged: u64,
+    /// With several rails, the frames from `acknowledged` on. The first `sent` are on the current rail.
+    pub(super) retained: VecDeque<u32>,
+    pub(super) sent: usize,
+    /// The acknowledgements and the attention when the link was last seen to move, and how long to wait.
+    pub(super) stall: Option<(u64, Duration, Duration)>,
+
+    expected: u64,
+    early: BTreeMap<u64, Vec<u8>>,
+    /// `expected`, as the peer was last told.
+    reported: u64,
+    pub(crate) report_now: bool,
+}
+
+impl Frames {
+    pub(super) fn has_output(&self) -> bool {
+        self.staged.is_some() || self.sent < self.retained.len() || self.report_now
+    }
+
+    pub(crate) fn owes_report(&self) -> bool {
+        self.reported != self.expected
+    }
+
+    pub(crate) fn is_delivered(&self) -> bool {
+        self.staged.is_none() && self.acknowledged == self.next_sequence
+    }
+
+    pub(crate) fn is_unused(&self) -> bool {
+        self.staged.is_none() && self.next_sequence == 0
+    }
+}
+
+impl Engine {
+    pub(super) fn open_frames(&mut self, peer: PeerId, card: &Card) -> Result<()> {
+        let capacity = frame_bytes(card.max_msg_size.min(self.card.max_msg_size)).max(FRAME_OVERHEAD + 1);
+        let mut paths: Vec<_> = card.rails.iter().cloned().map(RailPath::new).collect();
+        if !self.fabric.is_redundant() {
+            paths[0].route = Some(self.fabric.rails[0].port.route(&card.rails[0].address)?);
+        }
+        let frames = self.peers[peer].frames.get_or_insert_default();
+        (frames.key, frames.capacity, frames.paths) = (card.key, capacity, paths);
+        self.peers[peer].record_payload = capacity - FRAME_OVERHEAD;
+        self.fabric.poll_mask = 0;
+        Ok(())
+    }
+
+    /// Appends a record to the peer's next frame, unless that is full and cannot leave.
+    pub(super) fn stage(&mut self, peer: PeerId, header: Header, prefix: &[u8], payload: &[u8]) -> bool {
+        let severed = self.peers[peer].health.is_severed();
+        let Some(frames) = self.peers[peer].frames.as_mut().filter(|frames| !severed && frames.capacity > 0)
+        else {
+            return false;
+        };
+        let (len, capacity) = (prefix.len() + payload.len(), frames.capacity);
+        let id = match frames.staged {
+            Some(id) if self.fabric.frames[id as usize].len + HEADER_BYTES + len <= capacity => id,
+            Some(_) => return self.flush(peer) && self.stage(peer, header, prefix, payload),
+            None if frames.next_sequence == 0 && header.kind() != kind::HELLO => {
+                return self.stage(peer, Header::new(kind::HELLO, [0; 3]), &[], &self.card.encode())
+                    && self.stage(peer, header, prefix, payload);
+            }
+            None => {
+                let bits = self.frame_bits(header);
+                let id = self.fabric.new_frame(peer, bits);
+                self.frames(peer).staged = Some(id);
+                self.list(peer);
+                id
+            }
+        };
+        let frame = &mut self.fabric.frames[id as usize];
+        let room = frame.block().sink();
+        for bytes in [bytemuck::bytes_of(&header.with_len(len)), prefix, payload] {
+            if !bytes.is_empty() {
+                room.part(frame.len, bytes.len()).fill(bytes);
+                frame.len += bytes.len();
+            }
+        }
+        true
+    }
+
+    /// A frame's match bits name its sender and, by its first record, its kind and transfer.
+    fn frame_bits(&self, first: Header) -> u64 {
+        let (kind, ticket) = match first.kind() {
+            kind::SYNC_ACK => (InternalKind::SyncAck, first.arguments()[0]),
+            kind::CTS | kind::CTS_INLINE => (InternalKind::Cts, first.arguments()[0]),
+            _ => (InternalKind::Control, 0),
+        };
+        self.internal_bits(kind, self.name.rank, ticket.into())
+    }
+
+    /// Keeps the low bits of each number, which tell apart all that can be in flight at once.
+    pub(crate) fn internal_bits(&self, kind: InternalKind, peer: u32, transfer: u64) -> u64 {
+        let layout = self.layout;
+        layout
+            .internal(kind, peer & layout.max_peer(), transfer & layout.max_transfer())
+            .expect("both are masked")
+    }
+
+    #[inline]
+    pub(crate) fn frames(&mut self, peer: PeerId) -> &mut Frames {
+        self.peers[peer].frames.get_or_insert_default()
+    }
+
+    /// Whether a non-blocking send that was just staged may wait for others. The first after a poll
+    /// or a pause may not.
+    pub(crate) fn continues_burst(&mut self, peer: PeerId) -> bool {
+        let moment = (self.fabric.epoch, (self.clock)());
+        let frames = self.peers[peer].frames.get_or_insert_default();
+        std::mem::replace(&mut frames.last_send, moment) == moment
+            && frames.staged.is_some_and(|id| self.fabric.frames[id as usize].len < BATCH_BYTES)
+    }
+
+    /// Hands the staged frame to a rail. True if none is left.
+    pub(crate) fn flush(&mut self, peer: PeerId) -> bool {
+        let (name, redundant) = (self.name, self.fabric.is_redundant());
+        let frames = self.frames(peer);
+        let Some(id) = frames.staged else { return true };
+        if frames.retained.len() >= WINDOW || frames.sent < frames.retained.len() {
+            return false;
+        }
+        let header = FrameHeader::new(frames.key, name, frames.next_sequence, frames.expected);
+        self.fabric.frames[id as usize].block().sink().fill(bytemuck::bytes_of(&header));
+        if !self.transmit(peer, id) {
+            return false;
+        }
+        let frames = self.frames(peer);
+        (frames.staged, frames.reported, frames.report_now) = (None, frames.expected, false);
+        frames.next_sequence += 1;
+        if redundant {
+            frames.retained.push_back(id);
+            frames.sent += 1;
+        } else {
+            self.fabric.release(id);
+        }
+        if !self.frames(peer).waiting.is_empty() {
+            let mut waiting = std::mem::take(&mut self.frames(peer).waiting);
+            waiting.drain(..).for_each(|send| self.end_send(send));
+            self.frames(peer).waiting = waiting;
+        }
+        true
+    }
+
+    fn transmit(&mut self, peer: PeerId, id: u32) -> bool {
+        let rail = self.frames(peer).current;
+        let Some(to) = self.route(peer, rail) else { return false };
+        let (frame, open) = (&mut self.fabric.frames[id as usize], &mut self.fabric.rails[rail]);
+        let (label, source) =
+            (Label { to, bits: frame.bits, data: None }, frame.block().source().part(0, frame.len));
+        let sent = if source.len() <= open.limits.inject_size {
+            open.port.inject(label, source.bytes())
+        } else {
+            open.port.send(label, source, Token::FrameSent(id).pack()).map(|_| frame.in_flight[rail] += 1)
+        };
+        self.counters.frames_sent += u64::from(sent.is_ok());
+        self.accepted(peer, rail, sent).is_some()
+    }
+
+    /// Takes note of a rail's answer to an operation for this peer.
+    #[inline]
+    pub(crate) fn accepted<T>(&mut self, peer: PeerId, rail: usize, answer: Result<T, Refusal>) -> Option<T> {
+        match answer {
+            Ok(value) => {
+                self.peers[peer].health.forgive();
+                return Some(value);
+            }
+            Err(Refusal::Failed(error)) => self.path_failed(peer, rail, error, false),
+            Err(Refusal::Busy) => {}
+        }
+        None
+    }
+
+    pub(super) fn pump_frames(&mut self, peer: PeerId) -> bool {
+        let mut moved = false;
+        loop {
+            let frames = self.frames(peer);
+            let (Some(&id), sent) = (frames.retained.get(frames.sent), frames.sent) else { break };
+            if !self.transmit(peer, id) {
+                break;
+            }
+            self.frames(peer).sent = sent + 1;
+            self.counters.frames_replayed += 1;
+            moved = true;
+        }
+        moved |= self.frames(peer).staged.is_some() && self.flush(peer);
+        if self.frames(peer).report_now {
+            self.report(peer);
+        }
+        moved
+    }
+
+    /// Sends a frame that only acknowledges.
+    fn report(&mut self, peer: PeerId) {
+        if self.frames(peer).capacity == 0 || self.peers[peer].health.is_severed() {
+            self.frames(peer).report_now = false;
+            return;
+        }
+        let (name, bits) = (self.name, self.internal_bits(InternalKind::Control, self.name.rank, 0));
+        let id = self.fabric.new_frame(peer, bits);
+        let frames = self.frames(peer);
+        let header = FrameHeader::new(frames.key, name, 0, frames.expected);
+        self.fabric.frames[id as usize].block().sink().fill(bytemuck::bytes_of(&header));
+        if self.transmit(peer, id) {
+            let frames = self.frames(peer);
+            (frames.reported, frames.report_now) = (frames.expected, false);
+        }
+        self.fabric.release(id);
+    }
+
+    pub(crate) fn frame_sent(&mut self, rail: usize, id: u32, outcome: Outcome) {
+        let frame = &mut self.fabric.frames[id as usize];
+        let peer = frame.peer;
+        frame.in_flight[rail] -= 1;
+        self.fabric.recycle_if_unused(id);
+        if let Some(error) = super::rails::failure(outcome) {
+            self.path_failed(peer, rail, error, true);
+        }
+    }
+
+    /// `None` if the frame was dropped.
+    pub(super) fn accept_frame(&mut self, rail: usize, bytes: &[u8]) -> Option<()> {
+        let (header, records) =
+            wire::split::<FrameHeader>(bytes).filter(|(header, _)| header.key == self.card.key)?;
+        let mut peer = self.fabric.last_sender;
+        if peer == NO_PEER || self.peers[peer].name != header.sender() {
+            peer = self.peer_named(header.sender());
+            (self.fabric.last_sender, self.fabric.poll_mask) = (peer, 0);
+        }
+        if self.peers[peer].health.is_severed() {
+            return None;
+        }
+        self.peers[peer].health.heard = true;
+        self.take_acknowledgement(peer, header.acknowledged);
+        if records.is_empty() {
+            return Some(());
+        }
+        let frames = self.frames(peer);
+        match header.sequence.checked_sub(frames.expected) {
+            Some(0) => self.consume(peer, records),
+            Some(1..MAX_EARLY) => drop(frames.early.insert(header.sequence, records.to_vec())),
+            Some(_) => return None,
+            None => {
+                // The sender missed an acknowledgement, and has found a rail that works.
+                self.follow(peer, rail);
+                self.request_report(peer);
+                return None;
+            }
+        }
+        while let Some(records) = self.next_early(peer) {
+            self.consume(peer, &records);
+        }
+        let frames = self.frames(peer);
+        if frames.expected - frames.reported >= WINDOW as u64 / 4 && self.fabric.is_redundant() {
+            self.request_report(peer);
+        }
+        Some(())
+    }
+
+    pub(crate) fn request_report(&mut self, peer: PeerId) {
+        if let Some(frames) = &mut self.peers[peer].frames {
+            frames.report_now = true;
+            self.list(peer);
+        }
+    }
+
+    fn next_early(&mut self, peer: PeerId) -> Option<Vec<u8>> {
+        let frames = self.frames(peer);
+        let first = frames.early.first_entry()?;
+        (*first.key() == frames.expected).then(|| first.remove())
+    }
+
+    fn consume(&mut self, peer: PeerId, mut records: &[u8]) {
+        self.frames(peer).expected += 1;
+        while !records.is_empty() {
+            // Only a HELLO may come from a peer whose address is not known.
+            let understood = split_record(records)
+                .filter(|(header, ..)| self.peers[peer].linked || header.kind() == kind::HELLO)
+                .and_then(|(header, body, rest)| self.dispatch(peer, header, body).map(|()| rest));
+            match understood {
+                Some(rest) => records = rest,
+                None => return self.peer_broke_protocol(peer),
+            }
+        }
+    }
+
+    fn take_acknowledgement(&mut self, peer: PeerId, count: u64) {
+        let frames = self.peers[peer].frames.get_or_insert_default();
+        if count > frames.acknowledged && count <= frames.next_sequence {
+            let done = frames.retained.len().min((count - frames.acknowledged) as usize);
+            frames.acknowledged = count;
+            frames.sent = frames.sent.saturating_sub(done);
+            frames.retained.drain(..done).for_each(|id| self.fabric.release(id));
+        }
+    }
+
+    /// Forgets all that was to go to a peer, or had come from it out of turn.
+    pub(super) fn drop_frames(&mut self, peer: PeerId) {
+        if let Some(frames) = &mut self.peers[peer].frames {
+            frames.retained.drain(..).chain(frames.staged.take()).for_each(|id| self.fabric.release(id));
+            (frames.sent, frames.report_now) = (0, false);
+            frames.waiting.clear();
+            frames.early.clear();
+        }
+    }
+}

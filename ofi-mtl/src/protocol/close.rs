@@ -1,0 +1,140 @@
+//! Closing. An endpoint finishes its receives, says `CLOSING` so that sends to it fail, finishes its
+//! sends, and says `GOODBYE` so that receives from it fail. So two that close at once never wait
+//! for each other.
+
+use std::time::Duration;
+
+use crate::engine::{Engine, PeerId, Peers, RequestId, Work};
+use crate::link::liveness::closed;
+use crate::log::log;
+use crate::transport::shm::Ending;
+use crate::wire::record::{Header, kind};
+use crate::{Error, ErrorKind, Result};
+
+/// How long the last words to a peer that is closing too may take to leave.
+const LINGER: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub(crate) struct Closing {
+    /// No request before this one is a receive.
+    next_receive: u32,
+    delivered_at: Option<Duration>,
+    finished: bool,
+}
+
+fn endpoint_closed() -> Error {
+    Error::new(ErrorKind::Closed, "this endpoint is closed; finish every operation before closing it")
+}
+
+impl Engine {
+    fn refuse_all(&mut self, error: Error) {
+        self.refusal.get_or_insert(error);
+        for peer in self.peers.ids() {
+            self.peers[peer].short_limit = 0;
+        }
+    }
+
+    pub(crate) fn begin_close(&mut self) {
+        if self.refusal.is_none() {
+            self.refuse_all(endpoint_closed());
+            self.closing = Some(Closing::default());
+            for id in self.requests.ids() {
+                self.withdraw(id, endpoint_closed());
+            }
+        }
+    }
+
+    /// `Some` once all that was sent has been delivered, or cannot be.
+    pub(crate) fn close_result(&mut self) -> Option<Result<()>> {
+        let Some(closing) = &mut self.closing else { return Some(self.check_open()) };
+        while let Some(request) = self.requests.get(RequestId(closing.next_receive)) {
+            if matches!(request.work, Work::Lodged(_) | Work::Receiving(_)) {
+                return None;
+            }
+            closing.next_receive += 1;
+        }
+        let pending = self.peers.ids().filter(|&peer| !self.take_leave(peer)).count();
+        self.pump_busy();
+        let (now, leaving) = ((self.clock)(), !self.busy.is_empty() || self.fabric.is_sending());
+        let closing = self.closing.as_mut().filter(|_| pending == 0)?;
+        if leaving && now < *closing.delivered_at.get_or_insert(now) + LINGER {
+            return None;
+        }
+        if !std::mem::replace(&mut closing.finished, true) {
+            self.inbox.iter().for_each(|inbox| inbox.end(Ending::Closed));
+            self.directory.iter_mut().for_each(|directory| directory.leave());
+        }
+        Some(self.lost_send.clone().map_or(Ok(()), Err))
+    }
+
+    /// Says what is due to this peer. True once nothing more is owed to it.
+    fn take_leave(&mut self, id: PeerId) -> bool {
+        let peer = &mut self.peers[id];
+        let stranger = peer.outlet.is_none()
+            && peer.frames.as_ref().is_none_or(|frames| frames.is_unused() && !peer.health.exchanged);
+        if peer.health.is_severed() || stranger && peer.unfinished_sends == 0 {
+            return peer.unfinished_sends == 0;
+        }
+        if !std::mem::replace(&mut peer.health.told_closing, true) {
+            self.send_control(id, Header::new(kind::CLOSING, [0; 3]), &[]);
+        }
+        let peer = &mut self.peers[id];
+        if peer.unfinished_sends > 0 {
+            return false;
+        }
+        if !std::mem::replace(&mut peer.health.told_goodbye, true) {
+            self.send_control(id, Header::new(kind::GOODBYE, [0; 3]), &[]);
+        }
+        // A ring outlives its writer, but a frame is delivered only when the peer says so.
+        let peer = &self.peers[id];
+        let delivered =
+            peer.outlet.is_some() || peer.frames.as_ref().is_none_or(|frames| frames.is_delivered());
+        (peer.control.is_empty() && delivered) || peer.health.silence.is_some()
+    }
+
+    pub(super) fn on_closing(&mut self, peer: PeerId) {
+        self.stop_sending(peer, closed(self.peers[peer].name));
+    }
+
+    pub(super) fn on_goodbye(&mut self, peer: PeerId) {
+        log!(self.log, Debug, "{} has closed", self.peers[peer].name);
+        self.stop_expecting(peer, closed(self.peers[peer].name));
+        self.request_report(peer);
+    }
+
+    /// Closes the transports at once. Without a finished close, peers see a crash.
+    pub(crate) fn shut_down(&mut self) {
+        self.refuse_all(endpoint_closed());
+        self.closing = None;
+        // Closed first, since providers hold buffers of the requests and frames below.
+        self.fabric.rails.clear();
+        self.fabric.poll_mask = u32::MAX;
+        self.fabric.needs_care = false;
+        self.provider.iter_mut().for_each(|provider| provider.forget_requests());
+        self.inbox.take().iter().for_each(|inbox| inbox.end(Ending::Aborted));
+        self.watch = None;
+        self.pieces.clear();
+        self.busy.clear();
+        self.peers = Peers::new(self.name.job);
+        self.posted = Default::default();
+        self.unexpected = Default::default();
+        self.credits.forget_starved();
+        let error = self.check_open().err().unwrap_or_else(endpoint_closed);
+        for id in self.requests.ids() {
+            if !matches!(self.requests[id].work, Work::Free { .. } | Work::Done) {
+                self.finish_with(id, error.clone());
+            }
+        }
+    }
+
+    /// Has the next tick end every operation with `error`. Now, something may be using what that frees.
+    #[cold]
+    pub(crate) fn fail_endpoint(&mut self, error: Error) {
+        if !std::mem::replace(&mut self.failed, true) {
+            log!(self.log, Error, "{error}");
+            self.refusal = None;
+            self.refuse_all(error);
+            self.timers.next_tick = Duration::ZERO;
+        }
+    }
+}

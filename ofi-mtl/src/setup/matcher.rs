@@ -1,0 +1,111 @@
+//! Choosing the matcher and the layout, from what every rank knows alike.
+
+use tag_layout::{Family, Layout};
+
+use super::{Place, Setup, is_local};
+use crate::config::{Config, LayoutChoice, Matching};
+use crate::link::fabric::STANDING_RECEIVES;
+use crate::matching::provider::ProviderMatcher;
+use crate::transport::fabric::Opened;
+use crate::wire::card::Matcher;
+use crate::{Error, ErrorKind, Result};
+
+/// Receives that users cannot take up, so that matched transfers always go on.
+const RESERVED_RECEIVES: usize = STANDING_RECEIVES + 64;
+
+pub(crate) struct Choice {
+    pub(crate) matcher: Matcher,
+    pub(crate) layout: Layout,
+    pub(crate) provider: Option<ProviderMatcher>,
+}
+
+pub(super) fn choose(config: &Config, place: Place, rails: &[Opened], setup: &mut Setup) -> Result<Choice> {
+    let reason = match (config.matching, rails) {
+        (Matching::Host, _) => "host matching was asked for".into(),
+        (Matching::Provider, [rail]) => {
+            setup.reasons.push("provider matching was asked for".into());
+            return on_provider(config, place, rail, setup).map_err(|why| {
+                let text = format!(
+                    "provider matching cannot be used on {}: {why}; use OFI_MTL_MATCHING=host",
+                    rail.rail.name()
+                );
+                Error::new(ErrorKind::Config, text)
+            });
+        }
+        _ if is_local(config, place) => "the job is on one host".into(),
+        _ if config.shm == Some(true) => "shared memory needs host matching".into(),
+        _ if config.unexpected_limit.is_some() => "an unexpected limit needs host matching".into(),
+        (_, [rail]) if rail.matches_well => match on_provider(config, place, rail, setup) {
+            Ok(choice) => {
+                setup.reasons.push("this provider matches well".into());
+                return Ok(choice);
+            }
+            Err(why) => format!("provider matching does not fit: {why}"),
+        },
+        (_, [_]) => "the host matches better than this provider".into(),
+        _ => "several rails need host matching".into(),
+    };
+    setup.matching = Matching::Host;
+    setup.reasons.push(reason);
+    Ok(on_host())
+}
+
+/// Only internal messages have match bits then, and the narrowest layout suits every rail.
+pub(crate) fn on_host() -> Choice {
+    let layout = Layout::new(48, Family::SourceInData, 1, None).expect("one rank fits any width");
+    Choice { matcher: Matcher::Host, layout, provider: None }
+}
+
+fn on_provider(config: &Config, place: Place, rail: &Opened, setup: &mut Setup) -> Result<Choice, String> {
+    let limits = rail.rail.limits();
+    if limits.cq_data_bytes < 4 {
+        return Err("it has no completion data of four bytes, or cannot peek".into());
+    }
+    let room = limits.receive_room.checked_sub(RESERVED_RECEIVES).ok_or("it holds too few receives")?;
+    let fit = |family| {
+        if family == Family::SourceInData && (rail.needs_source_in_tag || !limits.directed_receive) {
+            return Err(
+                "it cannot take the source from the completion data; use OFI_MTL_LAYOUT=source-in-tag"
+                    .to_owned(),
+            );
+        }
+        Layout::new(limits.tag_bits.min(64), family, place.job_size, config.tag_bits)
+            .map_err(|error| error.to_string())
+    };
+    let layout = match config.layout {
+        LayoutChoice::SourceInTag => fit(Family::SourceInTag)?,
+        LayoutChoice::SourceInData => fit(Family::SourceInData)?,
+        LayoutChoice::Auto => {
+            fit(Family::SourceInTag).or_else(|why| fit(Family::SourceInData).map_err(|_| why))?
+        }
+    };
+    let choice = with_layout(layout, room, limits.cq_data_bytes, place.job_size)
+        .ok_or("the job is too large for its completion data")?;
+    setup.matching = Matching::Provider;
+    setup.layout = if layout.family() == Family::SourceInData {
+        LayoutChoice::SourceInData
+    } else {
+        LayoutChoice::SourceInTag
+    };
+    Ok(choice)
+}
+
+/// With the source in the completion data, what the job's size leaves of it is for tickets.
+pub(crate) fn with_layout(
+    layout: Layout,
+    room: usize,
+    cq_data_bytes: usize,
+    job_size: u32,
+) -> Option<Choice> {
+    let (source_in_data, data_bits) =
+        (layout.family() == Family::SourceInData, 8 * cq_data_bytes.min(8) as u32);
+    let in_data =
+        if source_in_data { job_size.next_power_of_two().ilog2().max(data_bits * 3 / 8) } else { 0 };
+    let [context_bits, source_bits, tag_bits] =
+        [layout.context_bits(), layout.source_bits() + in_data, layout.tag_bits()].map(|bits| bits as u8);
+    (data_bits - in_data >= 8).then(|| Choice {
+        matcher: Matcher::Provider { source_in_data, context_bits, source_bits, tag_bits },
+        layout,
+        provider: Some(ProviderMatcher::new(room, data_bits, in_data)),
+    })
+}

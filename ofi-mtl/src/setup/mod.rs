@@ -1,0 +1,249 @@
+//! Opening an endpoint: choosing its matcher and transports from its settings.
+
+mod join;
+pub(crate) mod matcher;
+
+use std::fmt;
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+
+pub(crate) use join::join;
+
+use crate::config::{Config, Matching, Rendezvous};
+use crate::engine::{Engine, Parts, PeerName, Policy};
+use crate::log::{Log, log};
+use crate::transport::fabric::{self, Opened, Want};
+use crate::transport::sentinel::Sentinel;
+use crate::transport::shm::Inbox;
+use crate::transport::watch::Watch;
+use crate::wire::card::{Card, RailCard};
+use crate::{Error, ErrorKind, LayoutChoice, Result};
+
+const EAGER_LIMIT: usize = 64 << 10;
+const UNEXPECTED_LIMIT: usize = 256 << 20;
+const LINK_TIMEOUT: Duration = Duration::from_secs(30);
+/// A frame has to hold an address.
+const MIN_MSG_SIZE: usize = 4 << 10;
+
+/// Where an endpoint stands in its job, for programs that exchange addresses themselves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    name: PeerName,
+    job_size: u32,
+    ranks_on_host: Option<u32>,
+}
+
+impl Place {
+    /// The endpoint called `name`, in a job of `job_size` ranks.
+    pub fn new(name: PeerName, job_size: u32) -> Self {
+        Self { name, job_size, ranks_on_host: None }
+    }
+
+    /// Says how many of the job's ranks share this host, this one included.
+    #[must_use]
+    pub fn ranks_on_host(self, ranks: u32) -> Self {
+        Self { ranks_on_host: Some(ranks), ..self }
+    }
+
+    fn is_one_host(&self) -> bool {
+        self.job_size == 1 || self.ranks_on_host == Some(self.job_size)
+    }
+}
+
+/// What an endpoint chose when it opened. `Display` also says why.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Setup {
+    /// `Host` or `Provider`.
+    pub matching: Matching,
+    /// Where the source goes under provider matching; `Auto` under host matching.
+    pub layout: LayoutChoice,
+    /// Whether peers on this host are reached through shared memory.
+    pub shared_memory: bool,
+    /// The open rails, each as `PROVIDER@DOMAIN`.
+    pub rails: Vec<String>,
+    /// `Send` or `Read`.
+    pub rendezvous: Rendezvous,
+    reasons: Vec<String>,
+}
+
+impl fmt::Display for Setup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let paths: Vec<_> = self
+            .shared_memory
+            .then_some("shared memory")
+            .into_iter()
+            .chain(self.rails.iter().map(|rail| &**rail))
+            .collect();
+        write!(f, "{}, {} matching", paths.join(" + "), self.matching)?;
+        if self.matching == Matching::Provider {
+            write!(f, ", {}", self.layout)?;
+        }
+        write!(f, " ({})", self.reasons.join("; "))
+    }
+}
+
+/// Whether the rails are opened.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reach {
+    /// Only where shared memory cannot be had.
+    HostOnly,
+    /// If they can be, since peers may turn out to be further away than they seemed.
+    IfPossible,
+    Required,
+}
+
+/// Whether the settings alone, which every rank knows alike, make this a shared-memory job.
+fn is_local(config: &Config, place: Place) -> bool {
+    let named = config.provider.is_some() || !config.rails.is_empty();
+    place.is_one_host() && config.matching != Matching::Provider && config.shm.unwrap_or(!named)
+}
+
+pub(crate) fn open(config: &Config, place: Place) -> Result<Engine> {
+    let engine =
+        assemble(config, place, if is_local(config, place) { Reach::IfPossible } else { Reach::Required })?;
+    log!(engine.log, Info, "{}", engine.setup());
+    Ok(engine)
+}
+
+fn assemble(config: &Config, place: Place, reach: Reach) -> Result<Engine> {
+    config.validate()?;
+    let Place { name, job_size, ranks_on_host } = place;
+    if name.rank >= job_size || job_size > i32::MAX as u32 {
+        let text = format!(
+            "{name} is not in a job of {job_size}; give a rank below the size, and a size below 2^31"
+        );
+        return Err(Error::new(ErrorKind::InvalidArgument, text));
+    }
+    let key = random_key()?;
+    let named = config.provider.is_some() || !config.rails.is_empty();
+    let mut setup = Setup::default();
+    let create_inbox = || {
+        Inbox::create(key, ranks_on_host.unwrap_or(job_size)).and_then(|inbox| Ok((inbox.address()?, inbox)))
+    };
+    let mut inbox = is_local(config, place).then(create_inbox);
+    let has_inbox = matches!(inbox, Some(Ok(_)));
+    let rails =
+        match (reach == Reach::HostOnly && has_inbox && !named, reach == Reach::Required || named, &inbox) {
+            (true, ..) => Vec::new(),
+            (_, false, Some(Ok(_))) => open_rails(config, place).unwrap_or_default(),
+            (.., Some(Err(why))) => open_rails(config, place).map_err(|error| {
+                Error::new(
+                    error.kind(),
+                    format!("shared memory cannot be used, since {why}; nor can the fabric: {error}"),
+                )
+            })?,
+            _ => open_rails(config, place)?,
+        };
+    let choice = matcher::choose(config, place, &rails, &mut setup)?;
+    setup.reasons.extend(rails.iter().map(|rail| rail.reason.clone()));
+    if choice.provider.is_none() && config.shm.unwrap_or(!place.is_one_host()) {
+        inbox.get_or_insert_with(create_inbox);
+    }
+    let inbox = inbox.and_then(|made| {
+        made.inspect_err(|why| setup.reasons.push(format!("no shared memory, since {why}"))).ok()
+    });
+
+    let max_msg_size =
+        rails.iter().map(|opened| opened.rail.limits().max_msg_size).min().unwrap_or(usize::MAX);
+    let remote_read = config.rendezvous == Rendezvous::Read;
+    let mut eager_limit = config.eager_limit.unwrap_or(EAGER_LIMIT);
+    if choice.provider.is_some() {
+        eager_limit = eager_limit.min(max_msg_size);
+    }
+    setup.shared_memory = inbox.is_some();
+    setup.rails = rails.iter().map(|opened| opened.rail.name().to_owned()).collect();
+    setup.rendezvous = if remote_read { Rendezvous::Read } else { Rendezvous::Send };
+
+    let watch = Sentinel::open(&rails.iter().map(|opened| opened.ip).collect::<Vec<_>>())?;
+    let rail_card = |opened: &Opened| RailCard {
+        provider: opened.provider.clone(),
+        epoch: 0,
+        address: opened.rail.address().to_vec(),
+    };
+    let card = Card {
+        name: [name.job, name.rank],
+        key,
+        matcher: choice.matcher,
+        credit: 0,
+        max_msg_size: max_msg_size as u64,
+        rails: rails.iter().map(rail_card).collect(),
+        inbox: inbox.as_ref().map_or(Vec::new(), |(address, _)| bytemuck::bytes_of(address).to_vec()),
+        watch: watch.address(),
+    };
+    let policy = Policy {
+        job_size,
+        eager_limit,
+        unexpected_limit: config.unexpected_limit.unwrap_or(UNEXPECTED_LIMIT),
+        remote_read,
+        link_timeout: config.link_timeout.unwrap_or(LINK_TIMEOUT),
+        crowded: is_crowded(ranks_on_host.unwrap_or(1)),
+    };
+    Ok(Engine::new(Parts {
+        card,
+        policy,
+        setup,
+        log: Log { level: config.log, rank: name.rank },
+        layout: choice.layout,
+        provider: choice.provider,
+        inbox: inbox.map(|(_, inbox)| inbox),
+        rails: rails.into_iter().map(|opened| opened.rail).collect(),
+        watch: Box::new(watch),
+        clock: Box::new(|| clock_gettime(ClockId::MonotonicCoarse).try_into().unwrap_or_default()),
+    }))
+}
+
+fn open_rails(config: &Config, place: Place) -> Result<Vec<Opened>> {
+    let open = |providers, domain| {
+        let opened = fabric::open(&Want {
+            providers,
+            domain,
+            one_host: place.is_one_host(),
+            remote_read: config.rendezvous == Rendezvous::Read,
+            directed_receive: config.matching != Matching::Host && config.layout != LayoutChoice::SourceInTag,
+            ranks: place.job_size,
+        })?;
+        let (name, limits) = (opened.rail.name(), opened.rail.limits());
+        let lack = match () {
+            _ if limits.tag_bits < 48 => format!(
+                "has {} tag bits, and 48 are needed; choose another with FI_PROVIDER",
+                limits.tag_bits
+            ),
+            _ if limits.max_msg_size < MIN_MSG_SIZE => {
+                format!(
+                    "carries {} bytes at a time, and {MIN_MSG_SIZE} are needed; choose another with FI_PROVIDER",
+                    limits.max_msg_size
+                )
+            }
+            _ if config.rendezvous == Rendezvous::Read && !limits.remote_read => {
+                "has no remote reads; use OFI_MTL_RENDEZVOUS=send".into()
+            }
+            _ => return Ok(opened),
+        };
+        Err(Error::new(ErrorKind::Config, format!("the provider {name} {lack}")))
+    };
+    if config.rails.is_empty() {
+        return Ok(vec![open(config.provider.as_deref(), None)?]);
+    }
+    config.rails.iter().map(|rail| open(Some(&rail.provider), rail.domain.as_deref())).collect()
+}
+
+fn random_key() -> Result<u64> {
+    let mut bytes = [0; 8];
+    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()))
+        .map_err(|error| {
+            Error::new(
+                ErrorKind::Transport,
+                format!("no random key could be made: {error}; allow the getrandom system call"),
+            )
+        })?;
+    Ok(u64::from_le_bytes(bytes))
+}
+
+/// A rank that is pinned sees one core, so the launcher's share of the host counts too.
+fn is_crowded(ranks_on_host: u32) -> bool {
+    let cores = [None, rustix::process::getppid()]
+        .map(|pid| rustix::thread::sched_getaffinity(pid).map_or(0, |set| set.count()));
+    cores.into_iter().max() < Some(ranks_on_host)
+}

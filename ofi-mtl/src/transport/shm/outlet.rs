@@ -1,0 +1,116 @@
+//! The writing end of a ring in a peer's inbox.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+
+use rustix::fs::{FallocateFlags, fallocate};
+
+use super::mapping::{Control, DoorView, SlotView};
+use super::ring::{Memory, Writer, max_body};
+use super::{Ending, InboxAddress, PAGE, SLOTS, slot_offset};
+use crate::wire::record::Header;
+
+pub(crate) enum AttachError {
+    /// The owner has closed its inbox, or ended.
+    Gone,
+    Failed(io::Error),
+}
+
+impl From<io::Error> for AttachError {
+    fn from(error: io::Error) -> Self {
+        let gone = error.kind() == io::ErrorKind::NotFound || error.raw_os_error() == Some(libc::ESRCH);
+        if gone { Self::Gone } else { Self::Failed(error) }
+    }
+}
+
+pub(crate) struct Outlet {
+    writer: Writer<SlotView>,
+    door: DoorView,
+    bell: OwnedFd,
+    slot: u64,
+}
+
+impl Outlet {
+    pub(crate) fn attach(address: &InboxAddress, key: u64) -> Result<Self, AttachError> {
+        let segment = address.segment.open(address.process.pid)?;
+        let bell = address.bell.open(address.process.pid)?;
+        if rustix::fs::fstat(&segment).map_err(io::Error::from)?.st_size as u64
+            != slot_offset(SLOTS, address.ring_size)
+        {
+            return Err(AttachError::Failed(io::Error::other("its segment has the wrong size")));
+        }
+        Ok(Self::claim(segment.as_fd(), bell, address.ring_size, key)?)
+    }
+
+    pub(super) fn claim(
+        segment: BorrowedFd<'_>,
+        bell: OwnedFd,
+        ring_size: u64,
+        key: u64,
+    ) -> io::Result<Self> {
+        let door = DoorView::map(segment)?;
+        if door.key.load(Acquire) != key {
+            return Err(io::Error::other("its segment belongs to another job"));
+        }
+        let slot = door.claimed.fetch_add(1, Relaxed);
+        if slot >= SLOTS {
+            return Err(io::Error::other(format!("{SLOTS} peers write to it already")));
+        }
+        // Memory that is taken now cannot be missing later, when that would be a bus error.
+        let offset = slot_offset(slot, ring_size);
+        for (start, len) in [(offset, size_of::<Control>() as u64), (offset + PAGE, ring_size)] {
+            rustix::io::retry_on_intr(|| fallocate(segment, FallocateFlags::empty(), start, len)).map_err(
+                |error| io::Error::other(format!("no room for a ring of {ring_size} bytes: {error}")),
+            )?;
+        }
+        let writer = Writer::new(SlotView::map(segment, offset, ring_size)?);
+        door.ready[(slot % 64) as usize].fetch_or(1 << (slot / 64), Release);
+        Ok(Self { writer, door, bell, slot })
+    }
+
+    /// The longest body that fits, less room for a prefix.
+    pub(crate) fn max_payload(&self) -> usize {
+        max_body(self.writer.memory.size()) & !63
+    }
+
+    #[inline(always)]
+    pub(crate) fn write(&mut self, header: Header, prefix: &[u8], payload: &[u8]) -> bool {
+        let written = self.writer.write(header, prefix, payload);
+        if written {
+            self.wake();
+        }
+        written
+    }
+
+    /// No fence comes before this load, so it can miss a reader that is just leaving. The reader
+    /// makes up for that by looking again a moment later.
+    #[inline(always)]
+    pub(crate) fn wake(&self) {
+        if self.writer.memory.control().polled.load(Relaxed) == 0 {
+            self.ring_bell();
+        }
+    }
+
+    #[cold]
+    fn ring_bell(&self) {
+        self.door.bell.fetch_or(1 << (self.slot % 64), SeqCst);
+        if self.door.asleep.load(SeqCst) != 0 && self.door.asleep.swap(0, SeqCst) != 0 {
+            // A full pipe wakes its reader just as well.
+            let _ = rustix::io::write(&self.bell, &[0]);
+        }
+    }
+
+    pub(crate) fn ending(&self) -> Option<Ending> {
+        match self.door.ending.load(Acquire) {
+            0 => None,
+            1 => Some(Ending::Closed),
+            _ => Some(Ending::Aborted),
+        }
+    }
+
+    /// Whether the reader has stopped reading this ring for good.
+    pub(crate) fn is_refused(&self) -> bool {
+        self.writer.memory.control().refused.load(Relaxed) != 0
+    }
+}

@@ -1,0 +1,135 @@
+//! The fast box: a ring of records with one writer and one reader.
+//!
+//! Records start on cache lines. The first byte of a header is a stamp that names the lap, and the
+//! word that holds it is stored last, so the reader never writes in the ring.
+
+use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
+
+use crate::wire::record::{HEADER_BYTES, Header};
+
+const LINE: u64 = 64;
+/// The part of a body that shares the header's line.
+const FIRST_LINE: usize = LINE as usize - HEADER_BYTES;
+
+/// A ring's bytes. Positions count from the ring's birth and wrap here.
+pub(crate) trait Memory {
+    /// A power of two.
+    fn size(&self) -> u64;
+    fn load(&self, position: u64, order: Ordering) -> u64;
+    fn store(&self, position: u64, word: u64, order: Ordering);
+    /// At most half of the size.
+    fn write(&self, position: u64, bytes: &[u8]);
+    /// How far the reader has returned space. It lives on a line of its own.
+    fn consumed(&self) -> u64;
+    fn set_consumed(&self, position: u64);
+}
+
+/// Never zero, so that neither fresh memory nor a cleared word reads as a record.
+#[inline(always)]
+fn stamp(position: u64, lap_shift: u32) -> u8 {
+    (position >> lap_shift) as u8 | 0x80
+}
+
+#[inline(always)]
+fn after(position: u64, body: usize) -> u64 {
+    position + ((HEADER_BYTES + body) as u64 + LINE - 1 & !(LINE - 1))
+}
+
+/// The longest body that a ring of `size` bytes carries.
+pub(crate) const fn max_body(size: u64) -> usize {
+    size as usize / 4 + FIRST_LINE
+}
+
+pub(crate) struct Writer<M> {
+    pub(crate) memory: M,
+    position: u64,
+    /// Where the space that is known to be free ends.
+    limit: u64,
+    lap_shift: u32,
+}
+
+impl<M: Memory> Writer<M> {
+    pub(crate) fn new(memory: M) -> Self {
+        Self { position: 0, limit: memory.size(), lap_shift: memory.size().ilog2(), memory }
+    }
+
+    /// Appends a record whose body is `prefix` and then `payload`, unless the ring is full.
+    #[inline(always)]
+    pub(crate) fn write(&mut self, header: Header, prefix: &[u8], payload: &[u8]) -> bool {
+        let len = prefix.len() + payload.len();
+        let (start, next) = (self.position, after(self.position, len));
+        // The next header's line must be free too, since it may have to be cleared.
+        if next >= self.limit && !self.find_room(next) {
+            return false;
+        }
+        // What an earlier lap left there is seldom a likely stamp, so that line is seldom written.
+        if self.memory.load(next, Relaxed) as u8 == stamp(next, self.lap_shift) {
+            self.memory.store(next, 0, Relaxed);
+        }
+        let body = start + HEADER_BYTES as u64;
+        let mut payload = payload;
+        // The reader polls the first line, so it is filled last and in one go.
+        if len > FIRST_LINE {
+            let (near, far) = payload.split_at(FIRST_LINE.saturating_sub(prefix.len()));
+            self.memory.write(body + (prefix.len() + near.len()) as u64, far);
+            payload = near;
+        }
+        if !prefix.is_empty() {
+            self.memory.write(body, prefix);
+        }
+        self.memory.write(body + prefix.len() as u64, payload);
+        let Header([first, second]) = header.with_len(len);
+        self.memory.store(start + 8, second, Relaxed);
+        self.memory.store(start, first | u64::from(stamp(start, self.lap_shift)), Release);
+        self.position = next;
+        true
+    }
+
+    #[cold]
+    fn find_room(&mut self, next: u64) -> bool {
+        self.limit = self.memory.consumed().min(self.position) + self.memory.size();
+        next < self.limit
+    }
+}
+
+pub(crate) struct Reader<M> {
+    pub(crate) memory: M,
+    position: u64,
+    /// The position at which space is next returned.
+    return_at: u64,
+    lap_shift: u32,
+}
+
+impl<M: Memory> Reader<M> {
+    pub(crate) fn new(memory: M) -> Self {
+        Self { position: 0, return_at: memory.size() / 8, lap_shift: memory.size().ilog2(), memory }
+    }
+
+    pub(crate) fn position(&self) -> u64 {
+        self.position
+    }
+
+    /// The next record's header, and the position of its body.
+    #[inline(always)]
+    pub(crate) fn peek(&self) -> Option<(Header, u64)> {
+        let first = self.memory.load(self.position, Acquire);
+        (first as u8 == stamp(self.position, self.lap_shift)).then(|| {
+            (
+                Header([first, self.memory.load(self.position + 8, Relaxed)]),
+                self.position + HEADER_BYTES as u64,
+            )
+        })
+    }
+
+    /// Steps over a record that has been read. True if that returned space to the writer.
+    #[inline(always)]
+    pub(crate) fn advance(&mut self, header: Header) -> bool {
+        self.position = after(self.position, header.len());
+        let due = self.position >= self.return_at;
+        if due {
+            self.memory.set_consumed(self.position);
+            self.return_at = self.position + self.memory.size() / 8;
+        }
+        due
+    }
+}

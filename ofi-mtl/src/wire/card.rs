@@ -1,0 +1,113 @@
+//! An endpoint's address, and the notice that updates it.
+
+use borsh::{BorshDeserialize, BorshSerialize};
+
+use super::VERSION;
+use crate::engine::PeerName;
+use crate::{Error, ErrorKind, Result};
+
+const MAGIC: [u8; 4] = *b"OMTL";
+
+/// What two endpoints must agree on, since each reads the other's match bits.
+#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub(crate) enum Matcher {
+    Host,
+    Provider { source_in_data: bool, context_bits: u8, source_bits: u8, tag_bits: u8 },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub(crate) struct RailCard {
+    pub(crate) provider: String,
+    /// How often the rail has been reopened.
+    pub(crate) epoch: u32,
+    pub(crate) address: Vec<u8>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
+pub(crate) struct Card {
+    pub(crate) name: [u32; 2],
+    /// Random. Only those who were given this address know it.
+    pub(crate) key: u64,
+    pub(crate) matcher: Matcher,
+    /// What a peer may send eagerly before it has heard from this endpoint.
+    pub(crate) credit: u32,
+    pub(crate) max_msg_size: u64,
+    pub(crate) rails: Vec<RailCard>,
+    /// Empty without shared memory.
+    pub(crate) inbox: Vec<u8>,
+    pub(crate) watch: Vec<u8>,
+}
+
+impl Card {
+    pub(crate) fn name(&self) -> PeerName {
+        PeerName { job: self.name[0], rank: self.name[1] }
+    }
+
+    pub(crate) fn encode(&self) -> Vec<u8> {
+        encode(&(MAGIC, VERSION, self))
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self> {
+        let malformed = || {
+            let text = "these bytes are not an ofi-mtl address; pass on what `address` returned, whole and unchanged";
+            Error::new(ErrorKind::InvalidArgument, text)
+        };
+        match bytes.strip_prefix(&MAGIC).and_then(super::split::<u16>).ok_or_else(malformed)? {
+            (VERSION, rest) => borsh::from_slice(rest).map_err(|_| malformed()),
+            (other, _) => Err(Error::new(
+                ErrorKind::Mismatch,
+                format!(
+                    "a peer speaks wire version {other} and this rank {VERSION}; run one release of ofi-mtl on all ranks"
+                ),
+            )),
+        }
+    }
+
+    /// Refuses a peer whose messages this endpoint would misread.
+    pub(crate) fn agrees_with(&self, other: &Card) -> Result<()> {
+        let providers =
+            |card: &Card| card.rails.iter().map(|rail| &*rail.provider).collect::<Vec<_>>().join(",");
+        let (ours, theirs, settings) = if self.matcher != other.matcher {
+            (
+                self.matcher.to_string(),
+                other.matcher.to_string(),
+                "OFI_MTL_MATCHING, OFI_MTL_LAYOUT and OFI_MTL_SHM",
+            )
+        } else if !self.rails.is_empty() && !other.rails.is_empty() && providers(self) != providers(other) {
+            (providers(self), providers(other), "FI_PROVIDER and OFI_MTL_RAILS")
+        } else {
+            return Ok(());
+        };
+        let text = format!(
+            "{} uses {ours} but {} uses {theirs}; set {settings} alike on all ranks",
+            self.name(),
+            other.name()
+        );
+        Err(Error::new(ErrorKind::Mismatch, text).with_rank(other.name().rank))
+    }
+}
+
+impl std::fmt::Display for Matcher {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self::Provider { source_in_data, context_bits, source_bits, tag_bits } = self else {
+            return f.write_str("host matching");
+        };
+        let family = if *source_in_data { "source-in-data" } else { "source-in-tag" };
+        write!(
+            f,
+            "provider matching ({family}: {context_bits} context, {source_bits} source and {tag_bits} tag bits)"
+        )
+    }
+}
+
+/// What an endpoint tells its watchers. It goes by the watch, which works when the rails do not.
+#[derive(Debug, BorshSerialize, BorshDeserialize)]
+pub(crate) struct Notice {
+    pub(crate) rails: Vec<RailCard>,
+    /// Live peers that it has given up on, so that they do not wait for it.
+    pub(crate) cut_off: Vec<[u32; 2]>,
+}
+
+pub(crate) fn encode(value: &impl BorshSerialize) -> Vec<u8> {
+    borsh::to_vec(value).expect("no list here nears 2^32 items")
+}

@@ -1,0 +1,139 @@
+//! Records, the unit that links carry in order, and the frames that hold them on the fabric.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::engine::PeerName;
+
+/// What a record is. Its three arguments and its body are given beside each.
+pub(crate) mod kind {
+    /// Context, source, tag; the payload.
+    pub(crate) const EAGER: u8 = 1;
+    /// Context, source, tag; the ticket as a `u64`, then the payload.
+    pub(crate) const SYNC: u8 = 2;
+    /// Context, source, tag; the whole length as a `u64`, then the payload's start.
+    pub(crate) const LONG: u8 = 3;
+    /// The next bytes of the last `LONG`.
+    pub(crate) const MORE: u8 = 4;
+    /// Context, source, tag; an `Offer`, then a `RemoteKey` per rail if it may be read.
+    pub(crate) const RTS: u8 = 5;
+    /// The body of an RTS that the provider matches.
+    pub(crate) const OFFER: u8 = 6;
+    /// Ticket.
+    pub(crate) const SYNC_ACK: u8 = 7;
+    /// Ticket, the receiver's request; the accepted length as a `u64`. Asks for `DATA` records.
+    pub(crate) const CTS_INLINE: u8 = 8;
+    /// The receiver's request; its next bytes.
+    pub(crate) const DATA: u8 = 9;
+    /// Ticket; a `Grant`. Asks for one tagged DATA message.
+    pub(crate) const CTS: u8 = 10;
+    /// A piece's generation as a `u64`: it has left the sender.
+    pub(crate) const SENT: u8 = 11;
+    /// A piece's generation as a `u64`: the sender could not send it.
+    pub(crate) const RESTART: u8 = 12;
+    /// Ticket, a mask of the rails on which a read was given up.
+    pub(crate) const FIN: u8 = 13;
+    /// The sender's address. The first record of every link.
+    pub(crate) const HELLO: u8 = 14;
+    /// Bytes of credit. None is a refusal.
+    pub(crate) const CREDIT: u8 = 15;
+    /// The credit that the next send needs.
+    pub(crate) const WANT_CREDIT: u8 = 16;
+    /// The sender will receive nothing more.
+    pub(crate) const CLOSING: u8 = 17;
+    /// The sender will send nothing more.
+    pub(crate) const GOODBYE: u8 = 18;
+}
+
+pub(crate) const HEADER_BYTES: usize = 16;
+/// The length field has 18 bits.
+pub(crate) const MAX_BODY: usize = (1 << 18) - 1;
+
+/// Two words. From its low bit up, the first holds a byte for the ring, the kind (6 bits), the
+/// body's length (18 bits) and the first argument. The second holds the other two arguments.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Header(pub(crate) [u64; 2]);
+
+impl Header {
+    #[inline]
+    pub(crate) fn new(kind: u8, [a, b, c]: [u32; 3]) -> Self {
+        Self([u64::from(kind) << 8 | u64::from(a) << 32, u64::from(b) | u64::from(c) << 32])
+    }
+
+    #[inline]
+    pub(crate) fn with_len(self, len: usize) -> Self {
+        debug_assert!(len <= MAX_BODY);
+        Self([self.0[0] | (len as u64) << 14, self.0[1]])
+    }
+
+    #[inline]
+    pub(crate) fn kind(self) -> u8 {
+        (self.0[0] >> 8) as u8 & 63
+    }
+
+    #[inline]
+    pub(crate) fn len(self) -> usize {
+        (self.0[0] as u32 >> 14) as usize
+    }
+
+    #[inline]
+    pub(crate) fn arguments(self) -> [u32; 3] {
+        [(self.0[0] >> 32) as u32, self.0[1] as u32, (self.0[1] >> 32) as u32]
+    }
+}
+
+/// A message that waits at its sender.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Offer {
+    pub(crate) len: u64,
+    pub(crate) ticket: u64,
+}
+
+/// A receive is posted for this part of an offered message.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Grant {
+    /// How much of the whole message the receiver takes.
+    pub(crate) accepted: u64,
+    pub(crate) offset: u64,
+    pub(crate) len: u64,
+    /// The match bits of the DATA. Each attempt gets new ones, so they are its generation too.
+    pub(crate) bits: u64,
+    pub(crate) rail: u64,
+    /// How often each end had reopened that rail, as the receiver knew it.
+    pub(crate) receiver_epoch: u32,
+    pub(crate) sender_epoch: u32,
+}
+
+/// Records follow this, unpadded. A frame with none only acknowledges, and takes no number.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct FrameHeader {
+    /// The key from the receiver's address.
+    pub(crate) key: u64,
+    sender: [u32; 2],
+    pub(crate) sequence: u64,
+    /// How many of the receiver's frames the sender has consumed.
+    pub(crate) acknowledged: u64,
+}
+
+pub(crate) const FRAME_HEADER_BYTES: usize = size_of::<FrameHeader>();
+
+impl FrameHeader {
+    pub(crate) fn new(key: u64, sender: PeerName, sequence: u64, acknowledged: u64) -> Self {
+        Self { key, sender: [sender.job, sender.rank], sequence, acknowledged }
+    }
+
+    pub(crate) fn sender(&self) -> PeerName {
+        PeerName { job: self.sender[0], rank: self.sender[1] }
+    }
+}
+
+/// The first record of `bytes` and what follows it, unless it is cut short.
+#[inline]
+pub(crate) fn split_record(bytes: &[u8]) -> Option<(Header, &[u8], &[u8])> {
+    let (header, rest) = super::split::<Header>(bytes)?;
+    let (body, rest) = rest.split_at_checked(header.len())?;
+    Some((header, body, rest))
+}
