@@ -50,8 +50,14 @@ impl Library {
     ///
     /// libfabric reads most of its `FI_*` variables now. Signal handlers stay as they were.
     pub fn load() -> Result<&'static Self, LoadError> {
+        Self::load_with(|_| ())
+    }
+
+    /// Like [`load`](Self::load). If this call is the one that loads libfabric, `prepare` is given its
+    /// version before the providers start and read their variables.
+    pub fn load_with(prepare: impl FnOnce((u32, u32))) -> Result<&'static Self, LoadError> {
         static LIBRARY: OnceLock<Result<Library, LoadError>> = OnceLock::new();
-        LIBRARY.get_or_init(Self::open).as_ref().map_err(LoadError::clone)
+        LIBRARY.get_or_init(|| Self::open(prepare)).as_ref().map_err(LoadError::clone)
     }
 
     /// The major and minor version.
@@ -70,7 +76,7 @@ impl Library {
         unsafe { CStr::from_ptr((self.fi_strerror)(code.saturating_abs())) }.to_string_lossy().into_owned()
     }
 
-    fn open() -> Result<Self, LoadError> {
+    fn open(prepare: impl FnOnce((u32, u32))) -> Result<Self, LoadError> {
         let _signals = SignalGuard::new();
         // SAFETY: the name is terminated, and the guard undoes what the constructors do to signals.
         let handle = unsafe { libc::dlopen(c"libfabric.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL) };
@@ -95,6 +101,7 @@ impl Library {
                 path,
             }
         };
+        prepare(library.version());
         library.start_providers();
         Ok(library)
     }

@@ -36,11 +36,11 @@ fn load_cured(ranks: u32) -> Result<&'static Library, ofi_sys::LoadError> {
     // libfabric would take this as typed and hide other providers for good. We filter instead.
     let providers = env::var_os("FI_PROVIDER");
     write_variable("FI_PROVIDER", None);
-    let loaded = Library::load();
+    let loaded = Library::load_with(|version| {
+        let cures = quirks::TABLE.iter().flat_map(|row| row.cures_before);
+        cures.filter(|(fixed, _)| version < *fixed).for_each(|&(_, variable)| cure(&[variable]));
+    });
     write_variable("FI_PROVIDER", providers);
-    if loaded.as_ref().is_ok_and(|library| library.version() < (2, 0)) {
-        quirks::TABLE.iter().for_each(|row| cure(row.cures_for_1x));
-    }
     loaded
 }
 

@@ -1,7 +1,7 @@
 //! Asks libfabric what it has, and reads the answers.
 
 use std::ffi::{CStr, CString, c_char};
-use std::net::IpAddr;
+use std::net::{IpAddr, UdpSocket};
 use std::ptr::{self, NonNull};
 
 use ofi_sys::*;
@@ -217,15 +217,23 @@ unsafe fn site_of(entry: &fi_info) -> Site {
         let has_ip = matches!(entry.addr_format, FI_SOCKADDR | FI_SOCKADDR_IN | FI_SOCKADDR_IN6);
         let address = (has_ip && !entry.src_addr.is_null())
             .then(|| std::slice::from_raw_parts(entry.src_addr.cast::<u8>(), entry.src_addrlen));
+        let ip = address.and_then(ip_of);
         Site {
             provider: text((*entry.fabric_attr).prov_name),
             fabric: text((*entry.fabric_attr).name),
             domain: text((*entry.domain_attr).name),
-            ip: address.and_then(ip_of),
-            link_down: link.is_some_and(|link| link.state == FI_LINK_DOWN),
+            ip,
+            link_down: link.is_some_and(|link| link.state == FI_LINK_DOWN)
+                || ip.is_some_and(is_dead_loopback),
             speed: link.map_or(0, |link| link.speed as u64),
         }
     }
+}
+
+/// libfabric offers loopback even while it is down. Connecting a datagram socket sends nothing.
+fn is_dead_loopback(ip: IpAddr) -> bool {
+    ip.is_loopback()
+        && UdpSocket::bind((ip, 0)).and_then(|socket| socket.connect(socket.local_addr()?)).is_err()
 }
 
 /// The IP address in the bytes of a `sockaddr_in` or `sockaddr_in6`.

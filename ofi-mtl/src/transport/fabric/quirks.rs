@@ -23,14 +23,16 @@ pub(super) struct Quirks {
     pub(super) elastic_cq: bool,
     /// Whether an inject stays in a queue until the provider is next driven.
     pub(super) lazy_inject: bool,
+    /// Before this version its reads are unsafe, and this other provider stands in if reads are wanted.
+    pub(super) reader_before: Option<(Version, &'static str)>,
     /// The provider that took this one's place in later versions.
     pub(super) successor: Option<&'static str>,
     /// libfabric's own variable that names an interface.
     pub(super) interface_variable: Option<&'static str>,
     /// Variables to set where the user has not.
     pub(super) cures: &'static [(&'static str, &'static str)],
-    /// More of them, for libfabric 1.x. They must be ones that it reads only as an endpoint opens.
-    pub(super) cures_for_1x: &'static [(&'static str, &'static str)],
+    /// More of them, each for a libfabric older than its version.
+    pub(super) cures_before: &'static [(Version, (&'static str, &'static str))],
 }
 
 type Version = (u32, u32);
@@ -50,10 +52,11 @@ const UNKNOWN: Quirks = Quirks {
     wait_fd: false,
     elastic_cq: false,
     lazy_inject: false,
+    reader_before: None,
     successor: None,
     interface_variable: None,
     cures: &[],
-    cures_for_1x: &[],
+    cures_before: &[],
 };
 const ADAPTER: Quirks = Quirks { automatic: true, ..UNKNOWN };
 const SOFTWARE: Quirks = Quirks { elastic_cq: true, ..UNKNOWN };
@@ -93,7 +96,15 @@ pub(super) static TABLE: [Quirks; 14] = [
         ],
         ..SOFTWARE
     },
-    Quirks { name: "tcp;ofi_rxm", automatic: true, interface_variable: Some("FI_TCP_IFACE"), ..RXM },
+    Quirks {
+        name: "tcp;ofi_rxm",
+        automatic: true,
+        interface_variable: Some("FI_TCP_IFACE"),
+        // The old tcp frees a half-done read twice when its connection ends, and rxm then crashes.
+        cures_before: &[((1, 18), ("FI_OFI_RXM_USE_RNDV_WRITE", "1"))],
+        reader_before: Some(((1, 18), "net;ofi_rxm")),
+        ..RXM
+    },
     // Before plain net, where one unexpected message above the inject size blocks all behind it.
     // Its descriptor is always readable.
     Quirks {
@@ -136,7 +147,7 @@ pub(super) static TABLE: [Quirks; 14] = [
             ("FI_OFI_RXM_MSG_RX_SIZE", "128"),
         ],
         // A claim takes only the first segment of a segmented message, and peeks find the others.
-        cures_for_1x: &[("FI_OFI_RXM_SAR_LIMIT", "0")],
+        cures_before: &[((2, 0), ("FI_OFI_RXM_SAR_LIMIT", "0"))],
         ..RXM
     },
     Quirks { name: "ofi_rxd", ..SOFTWARE },

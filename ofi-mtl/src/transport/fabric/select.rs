@@ -130,7 +130,22 @@ pub(super) fn choose(library: &'static Library, want: &Want) -> Result<(Offer, S
         Link::Loopback => "loopback, for want of another usable interface",
         _ => "its fastest usable interface",
     };
-    Ok((offer, format!("{provider_reason}, on {interface_reason}")))
+    let reason = format!("{provider_reason}, on {interface_reason}");
+    Ok(match want.remote_read.then(|| stand_in_for_reads(&offer)).flatten() {
+        Some(other) => (
+            other,
+            format!("in place of {}, whose reads can crash and which is {reason}", offer.site.provider),
+        ),
+        None => (offer, reason),
+    })
+}
+
+fn stand_in_for_reads(offer: &Offer) -> Option<Offer> {
+    let (library, site) = (offer.library(), &offer.site);
+    let (_, provider) = site.quirks().reader_before.filter(|&(fixed, _)| library.version() < fixed)?;
+    offers_named(library, provider)
+        .into_iter()
+        .find(|other| other.site.domain == site.domain && other.site.ip == site.ip)
 }
 
 #[cold]
@@ -155,12 +170,12 @@ fn nothing_usable(library: &'static Library, want: &Want) -> Error {
         (None, Some(domain)) => format!("any provider on `{domain}`"),
         (None, None) => "any provider".into(),
     };
-    let (found, remedy) = if found.is_empty() {
-        let remedy = "bring up a network interface (`ip link set lo up` serves one host), and check FI_PROVIDER, \
-                      FI_PROVIDER_PATH and FI_TCP_IFACE";
-        ("no provider with a network interface".into(), remedy)
+    let found = if found.is_empty() { "no provider with an interface".into() } else { found.join(", ") };
+    let remedy = if sites.iter().all(|site| site.link_down || site.quirks().one_host_only) {
+        "bring up a network interface (`ip link set lo up` serves one host), and check FI_PROVIDER, \
+         FI_PROVIDER_PATH and FI_TCP_IFACE"
     } else {
-        (found.join(", "), "set FI_PROVIDER to one of these providers, or OFI_MTL_RAILS to PROVIDER@DOMAIN")
+        "set FI_PROVIDER to one of these providers, or OFI_MTL_RAILS to PROVIDER@DOMAIN"
     };
     let (major, minor) = library.version();
     let message = format!("nothing usable for {asked}: libfabric {major}.{minor} found {found}; {remedy}");

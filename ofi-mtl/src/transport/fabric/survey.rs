@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use super::offer::Offer;
 use super::{Want, library, quirks, select};
-use crate::{Config, Result};
+use crate::{Config, Rendezvous, Result};
 
 /// The libfabric on this host, and what it offers. See [`survey`].
 #[derive(Clone, Debug)]
@@ -64,7 +64,7 @@ pub fn survey(config: &Config) -> Result<Survey> {
         providers: rail.map(|rail| rail.provider.as_str()).or(config.provider.as_deref()),
         domain: rail.and_then(|rail| rail.domain.as_deref()),
         one_host: true,
-        remote_read: true,
+        remote_read: config.rendezvous == Rendezvous::Read,
         directed_receive: true,
         ranks: 1,
     };
@@ -77,7 +77,7 @@ pub fn survey(config: &Config) -> Result<Survey> {
     let mut offers: Vec<Offer> = Vec::new();
     for offer in Offer::list(library, None).into_iter().chain(chosen) {
         if offers.iter().all(|listed| listed.site != offer.site) {
-            offers.push(offer.improved(&want));
+            offers.push(offer.improved(&Want { remote_read: true, ..want }));
         }
     }
     offers.sort_by_key(|offer| quirks::rank(&offer.site.provider));

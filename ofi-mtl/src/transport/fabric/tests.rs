@@ -20,10 +20,11 @@ const WANT: Want = Want {
     providers: None,
     domain: Some("lo"),
     one_host: true,
-    remote_read: true,
+    remote_read: false,
     directed_receive: true,
     ranks: 2,
 };
+const READS: Want = Want { remote_read: true, ..WANT };
 const SENDER: usize = 0;
 const RECEIVER: usize = 1;
 
@@ -38,12 +39,16 @@ struct Pair {
 }
 
 fn on_each_provider(test: impl Fn(&mut Pair)) {
+    on_each_provider_with(WANT, test);
+}
+
+fn on_each_provider_with(want: Want, test: impl Fn(&mut Pair)) {
     let rails = std::env::var("OFI_MTL_TEST_RAILS").unwrap_or("sockets@lo,tcp@lo,tcp;ofi_rxm@lo".into());
     for rail in rails.split(',') {
         let (providers, domain) =
             rail.split_once('@').map_or((rail, None), |(name, domain)| (name, Some(domain)));
         let rails =
-            [(); 2].map(|()| open(&Want { providers: Some(providers), domain, ..WANT }).unwrap().rail);
+            [(); 2].map(|()| open(&Want { providers: Some(providers), domain, ..want }).unwrap().rail);
         println!("on {}: {:?}", rails[0].name(), rails[0].limits());
         let deadline = Instant::now() + LIMIT;
         let mut pair =
@@ -295,7 +300,7 @@ fn truncation_by_the_provider_is_a_match_too() {
 
 #[test]
 fn a_peer_reads_registered_memory() {
-    on_each_provider(|pair| {
+    on_each_provider_with(READS, |pair| {
         let (source, _) = pair.source(300_000);
         let (registration, mut key) = pair.rails[SENDER].register(source).unwrap();
         // The pattern repeats at this distance.
@@ -347,6 +352,47 @@ fn reopening_ends_everything_and_starts_afresh() {
         pair.exchange(1, 8);
         pair.assert_holds(old_token, 0);
         assert!(pair.ended.iter().all(|completion| completion.token != old_token));
+    });
+}
+
+/// Each end in turn reopens while a transfer that `start` began is under way.
+fn interrupt(pair: &mut Pair, start: impl Fn(&mut Pair, Source, Sink)) {
+    // More than the sockets' buffers hold.
+    const LEN: usize = 24 << 20;
+    let ((source, _), (sink, _)) = (pair.source(LEN), pair.sink(LEN));
+    for leaver in [SENDER, RECEIVER] {
+        sink.fill(&[0]);
+        start(pair, source, sink);
+        // SAFETY: providers write only while they are polled.
+        while unsafe { sink.as_ptr().read_volatile() } == 0 {
+            pair.poll();
+        }
+        pair.rails[leaver].reopen().unwrap();
+        (0..20).for_each(|_| pair.poll());
+        pair.rails[1 - leaver].reopen().unwrap();
+        pair.introduce();
+        pair.exchange(1, 8);
+    }
+}
+
+#[test]
+fn either_end_may_close_in_the_middle_of_a_send() {
+    on_each_provider(|pair| {
+        interrupt(pair, |pair, source, sink| {
+            let label = pair.label(2);
+            pair.insist(RECEIVER, |rail| rail.receive(exactly(2), sink, sink.len(), u64::MAX));
+            pair.insist(SENDER, |rail| rail.send(label, source, u64::MAX));
+        });
+    });
+}
+
+#[test]
+fn either_end_may_close_in_the_middle_of_a_read() {
+    on_each_provider_with(READS, |pair| {
+        interrupt(pair, |pair, source, sink| {
+            let (from, (_, key)) = (pair.routes[RECEIVER], pair.rails[SENDER].register(source).unwrap());
+            pair.insist(RECEIVER, |rail| rail.read(from, key, sink, u64::MAX));
+        });
     });
 }
 
