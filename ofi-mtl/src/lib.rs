@@ -1,5 +1,70 @@
 //! Tagged messages with MPI's matching rules, over libfabric and shared memory.
+//!
+//! Each process of a job opens an [`Endpoint`], and exchanges slices of [`Pod`] elements on its
+//! [`Channel`]s. Start four of this program with `ofi-mtl run -n 4 -- PROGRAM`, `mpiexec` or
+//! `srun`. Run alone, it is a job of one.
+//!
+//! ```
+//! use ofi_mtl::{Any, Endpoint, op};
+//!
+//! # fn main() -> ofi_mtl::Result<()> {
+//! let endpoint = Endpoint::join()?;
+//! let world = endpoint.world();
+//!
+//! world.send((world.rank() + 1) % world.size(), 7, &[1.0f64, 2.0])?;
+//! let (mut values, status) = world.recv_vec::<f64>(Any, 7)?;
+//! println!("rank {} got {values:?} from rank {}", world.rank(), status.source());
+//!
+//! world.all_reduce(&mut values, op::sum)?;
+//! endpoint.close()
+//! # }
+//! ```
+//!
+//! # Where to look
+//!
+//! | To | Use |
+//! |---|---|
+//! | send or receive, and block | [`Channel::send`], [`Channel::recv`], [`Channel::recv_vec`] |
+//! | overlap operations on borrowed buffers | [`Channel::scope`] |
+//! | await an operation, or keep it for later | [`Channel::isend`], [`Channel::irecv`], [`Request`] |
+//! | wait for any or all of many | [`Scope::wait_any`], [`RequestSet`] |
+//! | look before receiving | [`Channel::probe`], [`Channel::claim`] |
+//! | bound a wait | [`Channel::with_timeout`], [`Request::wait_timeout`] |
+//! | act together | [`Channel::barrier`], [`Channel::all_reduce`], [`Channel::split`] |
+//! | use threads | [`Endpoint::join_shared`] |
+//! | diagnose a hang | [`Endpoint::snapshot`], [`Config::report_after`] |
+//! | test a program as several processes | [`testing`] |
+//! | bind another language | [`raw`] |
+//!
+//! # Progress
+//!
+//! Transfers advance while their endpoint is in a wait, a test, a poll of a future or
+//! [`Endpoint::progress`]. A wait spins for some microseconds, yields for some milliseconds, and then
+//! sleeps. Futures never spin: one thread, started when first needed, calls their wakers.
+//!
+//! # Elements
+//!
+//! A message is bytes, with no conversion between hosts. Your own types can be elements too:
+//!
+//! ```
+//! #[derive(Clone, Copy, ofi_mtl::Pod, ofi_mtl::Zeroable)]
+//! #[bytemuck(crate = "ofi_mtl::bytemuck")]
+//! #[repr(C)]
+//! struct Particle {
+//!     position: [f64; 3],
+//!     id: u64,
+//! }
+//! ```
+//!
+//! A type that some bytes would make invalid cannot:
+//!
+//! ```compile_fail,E0277
+//! # fn f(world: ofi_mtl::Channel) {
+//! world.recv(0, 7, &mut [false]);
+//! # }
+//! ```
 
+mod api;
 mod buffer;
 mod config;
 mod engine;
@@ -15,6 +80,12 @@ pub mod testing;
 mod transport;
 mod wire;
 
+pub use api::{
+    Any, Buffer, BufferMut, Channel, Endpoint, Local, Message, Mode, Request, RequestSet, Scope, Shared,
+    Ticket, op, raw,
+};
+#[doc(no_inline)]
+pub use bytemuck::{self, Pod, Zeroable};
 pub use config::{Config, LayoutChoice, Matching, RailChoice, Rendezvous};
 pub use engine::{Counters, Directory, Limits, Path, PeerName, PeerState, Snapshot};
 pub use error::{Error, ErrorKind, Result};

@@ -1,0 +1,91 @@
+//! What all the handles of one endpoint share, and the one way in to it.
+
+use std::os::fd::RawFd;
+use std::time::Duration;
+
+use super::contexts::Contexts;
+use super::listeners::Listeners;
+use super::mode::Mode;
+use super::raw::Handles;
+use super::scope::Entry;
+use crate::engine::Engine;
+
+pub(crate) struct State {
+    pub(crate) engine: Engine,
+    pub(super) listeners: Listeners,
+    pub(super) contexts: Contexts,
+    pub(super) handles: Handles,
+    pub(super) report_after: Option<Duration>,
+    /// Kept between uses, so that a steady state allocates nothing.
+    pub(super) spare_entries: Vec<Vec<Entry>>,
+    pub(super) fds: Vec<RawFd>,
+}
+
+/// What a visit to the state means for those who sleep.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Visit {
+    /// The visitor leaves, and may have changed anything. A sleeper takes over the driving of progress.
+    Passing,
+    /// The visitor goes on waiting, and so drives progress itself.
+    Driving,
+}
+
+pub(crate) struct Hub<M: Mode>(M::Pointer<M::Cell<State>>);
+
+impl<M: Mode> Clone for Hub<M> {
+    #[inline]
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<M: Mode> Hub<M> {
+    pub(super) fn new(engine: Engine, report_after: Option<Duration>) -> Self {
+        let state = State {
+            contexts: Contexts::new(engine.limits().max_context),
+            engine,
+            listeners: Listeners::default(),
+            handles: Handles::default(),
+            report_after,
+            spare_entries: Vec::new(),
+            fds: Vec::new(),
+        };
+        Self(M::Cell::from(state).into())
+    }
+
+    pub(super) fn is(&self, other: &Self) -> bool {
+        std::ptr::eq::<M::Cell<State>>(&*self.0, &*other.0)
+    }
+
+    /// Runs `f`, which must not call users' code, and then wakes whoever has reason to wake.
+    #[inline(always)]
+    pub(crate) fn with<R>(&self, f: impl FnOnce(&mut State) -> R) -> R {
+        self.visit(|state| (f(state), Visit::Passing))
+    }
+
+    /// For an `f` that touches no transport and no request.
+    #[inline(always)]
+    pub(crate) fn peek<R>(&self, f: impl FnOnce(&mut State) -> R) -> R {
+        f(&mut M::lock(&self.0))
+    }
+
+    #[inline(always)]
+    pub(super) fn visit<R>(&self, f: impl FnOnce(&mut State) -> (R, Visit)) -> R {
+        let mut state = M::lock(&self.0);
+        let (result, visit) = f(&mut state);
+        if state.listeners.has_wakers() {
+            self.wake(state, visit);
+        }
+        result
+    }
+
+    /// Calling or dropping a waker runs users' code, which may come back in: unlock first.
+    #[cold]
+    #[inline(never)]
+    fn wake(&self, mut state: M::Guard<'_, State>, visit: Visit) {
+        let Some(mut wakers) = state.due_wakers(visit) else { return };
+        drop(state);
+        wakers.run();
+        self.peek(|state| state.listeners.recycle(wakers));
+    }
+}

@@ -1,0 +1,29 @@
+//! The public API: safe handles over the engine, and everything that blocks or wakes.
+
+mod borrowed;
+mod channel;
+mod collective;
+mod contexts;
+mod endpoint;
+mod hub;
+mod listeners;
+mod message;
+mod mode;
+pub mod op;
+mod owned;
+pub mod raw;
+mod request;
+mod round;
+mod scope;
+mod set;
+mod wait;
+mod watcher;
+
+pub use channel::{Any, Channel};
+pub use endpoint::Endpoint;
+pub use message::Message;
+pub use mode::{Local, Mode, Shared};
+pub use owned::{Buffer, BufferMut};
+pub use request::Request;
+pub use scope::{Scope, Ticket};
+pub use set::RequestSet;

@@ -1,0 +1,364 @@
+//! Operations on raw pointers, for bindings to other languages.
+//!
+//! A non-blocking operation is named by a [`Handle`], a plain number that is safe to use when stale.
+//! Its end is learnt from [`test()`] or [`wait`], or, if it was given a cookie, from [`next_finished`].
+//! Whichever reports the end first makes the handle stale. A claimed message's handle is a [`Message`].
+//!
+//! # Safety
+//! A send's `len` bytes must be readable and stay unchanged, and a receive's must be writable and
+//! stay untouched, until the call returns an error, the operation's end has been reported, or the
+//! endpoint is closed. A receive's bytes need not be initialised. A pointer may be null if `len` is 0.
+//!
+//! ```
+//! use ofi_mtl::{Endpoint, raw};
+//!
+//! let endpoint = Endpoint::join()?;
+//! let (world, mut buffer) = (endpoint.world(), [0u8; 2]);
+//! // SAFETY: `buffer` is left alone until the receive has been reported.
+//! unsafe { raw::start_recv(&world, None, None, buffer.as_mut_ptr(), 2, Some(42))? };
+//! world.send(world.rank(), 7, b"hi")?;
+//! raw::wait_finished(&endpoint, None);
+//! let finished = raw::next_finished(&endpoint).unwrap();
+//! assert_eq!((finished.cookie, finished.result?.bytes(), &buffer), (42, 2, b"hi"));
+//! # Ok::<(), ofi_mtl::Error>(())
+//! ```
+
+use std::collections::VecDeque;
+use std::num::NonZeroU64;
+use std::time::Duration;
+
+use super::hub::State;
+use super::listeners::{Interest, Listener};
+use super::wait::Deadline;
+use crate::buffer::{Sink, Source};
+use crate::engine::{self, RequestId};
+use crate::{Channel, Endpoint, Error, ErrorKind, Message, Mode, Result, Status};
+
+/// When a send is complete.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum SendMode {
+    /// Once its buffer may be reused.
+    Standard,
+    /// Once a receive has matched it, too.
+    Synchronous,
+}
+
+/// Names a non-blocking operation on one endpoint. A stale handle names nothing, until its slot
+/// has been reused 2³¹ times.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Handle(NonZeroU64);
+
+impl Handle {
+    /// The handle as a number, which is never 0.
+    #[inline]
+    pub fn to_bits(self) -> u64 {
+        self.0.get()
+    }
+
+    /// The inverse of [`to_bits`](Self::to_bits). Any number is safe, and 0 gives a stale handle.
+    #[inline]
+    pub fn from_bits(bits: u64) -> Self {
+        Self(NonZeroU64::new(bits).unwrap_or(NonZeroU64::MAX))
+    }
+
+    #[inline]
+    fn new(id: RequestId, generation: u32) -> Self {
+        Self::from_bits(u64::from(generation) << 32 | u64::from(id.0))
+    }
+}
+
+/// An operation that had a cookie, and has ended.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Finished {
+    /// Its handle, which is now stale.
+    pub handle: Handle,
+    /// The cookie that it was given.
+    pub cookie: u64,
+    /// Its result.
+    pub result: Result<Status>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Slot {
+    /// Odd while a handle names the request.
+    generation: u32,
+    cookie: u64,
+}
+
+/// Which of the engine's requests have handles, indexed by their ids.
+#[derive(Default)]
+pub(super) struct Handles {
+    slots: Vec<Slot>,
+    /// Those that the engine reported while someone else was listening.
+    finished: VecDeque<Handle>,
+}
+
+impl Handles {
+    #[inline]
+    fn find(&self, handle: Handle) -> Option<RequestId> {
+        let (index, generation) = (handle.to_bits() as u32, (handle.to_bits() >> 32) as u32);
+        let is_live = generation % 2 == 1 && self.slots.get(index as usize)?.generation == generation;
+        is_live.then_some(RequestId(index))
+    }
+
+    #[inline]
+    fn of(&self, id: RequestId) -> Handle {
+        Handle::new(id, self.slots[id.0 as usize].generation)
+    }
+
+    /// Gives the cookie.
+    #[inline]
+    fn retire(&mut self, id: RequestId) -> u64 {
+        let slot = &mut self.slots[id.0 as usize];
+        slot.generation = slot.generation.wrapping_add(1);
+        slot.cookie
+    }
+
+    pub(super) fn hold_finished(&mut self, id: RequestId) {
+        self.drop_stale();
+        self.finished.push_back(self.of(id));
+    }
+
+    fn drop_stale(&mut self) {
+        while self.finished.front().is_some_and(|&handle| self.find(handle).is_none()) {
+            self.finished.pop_front();
+        }
+    }
+}
+
+impl State {
+    #[inline]
+    fn issue_handle(&mut self, id: RequestId, cookie: Option<u64>) -> Handle {
+        let (slots, index) = (&mut self.handles.slots, id.0 as usize);
+        if index >= slots.len() {
+            slots.resize(index + 1, Slot::default());
+        }
+        let generation = slots[index].generation | 1;
+        slots[index] = Slot { generation, cookie: cookie.unwrap_or(0) };
+        if cookie.is_some() {
+            self.listen(id, Listener::Raw);
+        }
+        Handle::new(id, generation)
+    }
+
+    #[inline]
+    fn take_by_handle(&mut self, handle: Handle) -> Option<Result<Status>> {
+        let Some(id) = self.handles.find(handle) else { return Some(Err(stale())) };
+        self.engine.take(id).inspect(|_| _ = self.handles.retire(id))
+    }
+
+    #[inline]
+    fn next_with_cookie(&mut self) -> Option<RequestId> {
+        loop {
+            while let Some(handle) = self.handles.finished.pop_front() {
+                if let Some(id) = self.handles.find(handle) {
+                    return Some(id);
+                }
+            }
+            let (id, cookie) = self.engine.next_finished()?;
+            match Listener::from_cookie(cookie) {
+                Listener::Raw => return Some(id),
+                other => self.route(id, other),
+            }
+        }
+    }
+}
+
+#[cold]
+fn stale() -> Error {
+    Error::new(
+        ErrorKind::InvalidArgument,
+        "this handle names no pending operation; its end is reported only once",
+    )
+}
+
+/// Refuses what cannot be a buffer, and gives a pointer that is not null.
+#[inline]
+fn checked(start: *const u8, len: usize) -> Result<*mut u8> {
+    #[cold]
+    fn odd(start: *const u8, len: usize) -> Result<*mut u8> {
+        if len == 0 {
+            return Ok(Sink::EMPTY.as_ptr());
+        }
+        let text =
+            format!("there can be no buffer of {len} bytes at {start:p}; check the pointer and the length");
+        Err(Error::new(ErrorKind::InvalidArgument, text))
+    }
+    if start.is_null() || len > isize::MAX as usize { odd(start, len) } else { Ok(start.cast_mut()) }
+}
+
+/// [`Channel::send`] or [`Channel::ssend`].
+///
+/// # Safety
+/// See the [module](self). The buffer is free again on return.
+#[inline]
+pub unsafe fn send<M: Mode>(
+    channel: &Channel<M>,
+    to: usize,
+    tag: i32,
+    data: *const u8,
+    len: usize,
+    mode: SendMode,
+) -> Result<()> {
+    let mode =
+        if mode == SendMode::Standard { engine::SendMode::Immediate } else { engine::SendMode::Synchronous };
+    // SAFETY: the caller's promise.
+    channel.send_from(to, tag, unsafe { Source::new(checked(data, len)?, len) }, mode)
+}
+
+/// [`Channel::recv`], with `None` for a wildcard.
+///
+/// # Safety
+/// See the [module](self). The buffer is free again on return.
+#[inline]
+pub unsafe fn recv<M: Mode>(
+    channel: &Channel<M>,
+    from: Option<usize>,
+    tag: Option<i32>,
+    buffer: *mut u8,
+    len: usize,
+) -> Result<Status> {
+    // SAFETY: the caller's promise.
+    channel.recv_into(from, tag, unsafe { Sink::new(checked(buffer, len)?, len) })
+}
+
+/// [`Message::recv`].
+///
+/// # Safety
+/// See the [module](self). The buffer is free again on return.
+pub unsafe fn recv_message<M: Mode>(message: Message<M>, buffer: *mut u8, len: usize) -> Result<Status> {
+    // SAFETY: the caller's promise.
+    message.recv_into(unsafe { Sink::new(checked(buffer, len)?, len) })
+}
+
+/// Starts a send. `None` means that it is already complete, and its cookie will not be reported.
+///
+/// # Safety
+/// See the [module](self).
+#[inline]
+pub unsafe fn start_send<M: Mode>(
+    channel: &Channel<M>,
+    to: usize,
+    tag: i32,
+    data: *const u8,
+    len: usize,
+    mode: SendMode,
+    cookie: Option<u64>,
+) -> Result<Option<Handle>> {
+    let mode =
+        if mode == SendMode::Standard { engine::SendMode::Batched } else { engine::SendMode::Synchronous };
+    // SAFETY: the caller's promise.
+    let source = unsafe { Source::new(checked(data, len)?, len) };
+    channel.enter(|state, group| {
+        Ok(state.engine.send(group, to, tag, source, mode)?.map(|id| state.issue_handle(id, cookie)))
+    })
+}
+
+/// Starts a receive, with `None` for a wildcard.
+///
+/// # Safety
+/// See the [module](self).
+#[inline]
+pub unsafe fn start_recv<M: Mode>(
+    channel: &Channel<M>,
+    from: Option<usize>,
+    tag: Option<i32>,
+    buffer: *mut u8,
+    len: usize,
+    cookie: Option<u64>,
+) -> Result<Handle> {
+    // SAFETY: the caller's promise.
+    let sink = unsafe { Sink::new(checked(buffer, len)?, len) };
+    channel.enter(|state, group| {
+        state.engine.recv(group, from, tag, sink).map(|id| state.issue_handle(id, cookie))
+    })
+}
+
+/// Starts receiving a claimed message.
+///
+/// # Safety
+/// See the [module](self).
+pub unsafe fn start_recv_message<M: Mode>(
+    mut message: Message<M>,
+    buffer: *mut u8,
+    len: usize,
+    cookie: Option<u64>,
+) -> Result<Handle> {
+    // SAFETY: the caller's promise.
+    let sink = unsafe { Sink::new(checked(buffer, len)?, len) };
+    Ok(message.start(sink, |state, id| state.issue_handle(id, cookie)))
+}
+
+/// Makes progress, and gives the operation's result if it has ended. A stale handle gives
+/// [`ErrorKind::InvalidArgument`].
+#[inline]
+pub fn test<M: Mode>(endpoint: &Endpoint<M>, handle: Handle) -> Option<Result<Status>> {
+    endpoint.hub().with(|state| {
+        state.take_by_handle(handle).or_else(|| {
+            state.engine.progress();
+            state.take_by_handle(handle)
+        })
+    })
+}
+
+/// As [`test()`], but blocks. `None` means that `timeout` has passed, and the operation carries on.
+#[inline]
+pub fn wait<M: Mode>(
+    endpoint: &Endpoint<M>,
+    handle: Handle,
+    timeout: Option<Duration>,
+) -> Option<Result<Status>> {
+    let deadline = timeout.map_or(Deadline::Never, Deadline::After);
+    endpoint.hub().wait(deadline, Interest::Anything, |state| state.take_by_handle(handle))
+}
+
+/// [`Request::cancel`](crate::Request::cancel). The operation's end is still to be reported. False
+/// if the handle is stale.
+pub fn cancel<M: Mode>(endpoint: &Endpoint<M>, handle: Handle) -> bool {
+    endpoint.hub().with(|state| state.handles.find(handle).map(|id| state.engine.cancel(id)).is_some())
+}
+
+/// Walks away from an operation, as dropping a [`Request`](crate::Request) does. Its end is never
+/// reported, so its buffer stays lent until the caller knows by other means that the message has
+/// been received, or until the endpoint is closed. False if the handle is stale.
+pub fn detach<M: Mode>(endpoint: &Endpoint<M>, handle: Handle) -> bool {
+    endpoint.hub().with(|state| {
+        let Some(id) = state.handles.find(handle) else { return false };
+        state.handles.retire(id);
+        state.engine.detach(id, None);
+        true
+    })
+}
+
+/// [`Endpoint::progress`] with no clock read, for spinning. It runs no timers, so it notices no
+/// dead peer or failed rail: call `progress` too, every so often.
+#[inline]
+pub fn poll<M: Mode>(endpoint: &Endpoint<M>) -> bool {
+    endpoint.hub().with(|state| state.engine.poll())
+}
+
+/// Reports an operation with a cookie that has ended. It makes no progress: drain it after
+/// [`Endpoint::progress`], or after any other call.
+#[inline]
+pub fn next_finished<M: Mode>(endpoint: &Endpoint<M>) -> Option<Finished> {
+    endpoint.hub().with(|state| {
+        let id = state.next_with_cookie()?;
+        let (handle, result) = (state.handles.of(id), state.engine.take(id)?);
+        Some(Finished { handle, cookie: state.handles.retire(id), result })
+    })
+}
+
+/// Blocks until [`next_finished`] has something to report. False if `timeout` has passed first.
+pub fn wait_finished<M: Mode>(endpoint: &Endpoint<M>, timeout: Option<Duration>) -> bool {
+    let has_finished = |state: &mut State| {
+        state.route_finished();
+        state.handles.drop_stale();
+        (!state.handles.finished.is_empty()).then_some(())
+    };
+    endpoint
+        .hub()
+        .wait(timeout.map_or(Deadline::Never, Deadline::After), Interest::Anything, has_finished)
+        .is_some()
+}

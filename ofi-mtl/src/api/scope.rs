@@ -1,0 +1,421 @@
+//! Non-blocking operations that borrow their buffers.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use bytemuck::Pod;
+
+use super::borrowed::{sink_of, source_of};
+use super::channel::Channel;
+use super::hub::State;
+use super::listeners::{Interest, Listener, QueueId};
+use super::mode::{Local, Mode};
+use super::owned::Room;
+use super::wait::Deadline;
+use crate::buffer::{Sink, Source};
+use crate::engine::{RequestId, SendMode};
+use crate::{Error, ErrorKind, Result, Status};
+
+/// A scope's end waits in posting order, which is cheapest, for this long. Then it watches all its
+/// operations, so that one's failure is not hidden behind another that will now never finish.
+const IN_ORDER: Duration = Duration::from_millis(2);
+/// The list of a larger scope is freed instead of being kept for the next.
+const MOST_SPARE_ENTRIES: usize = 1 << 16;
+
+type Invariant<'a> = PhantomData<fn(&'a ()) -> &'a ()>;
+
+/// Starts operations on buffers that are borrowed for `'env`. See [`Channel::scope`].
+pub struct Scope<'scope, 'env, M: Mode = Local> {
+    channel: &'scope Channel<M>,
+    list: List,
+    _lifetimes: (Invariant<'scope>, Invariant<'env>),
+}
+
+/// Names an operation of a [`Scope`]. It cannot leave the scope, nor be used with another.
+///
+/// ```compile_fail,E0521
+/// # fn f(world: ofi_mtl::Channel) {
+/// let mut escaped = None;
+/// world.scope(|s| Ok(escaped = Some(s.send(0, 7, b"x")?)));
+/// # }
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Ticket<'scope>(usize, Invariant<'scope>);
+
+impl Ticket<'_> {
+    /// How many operations the scope had started before this one.
+    pub fn index(self) -> usize {
+        self.0
+    }
+}
+
+pub(super) struct Entry {
+    stage: Stage,
+    /// `None` for a send.
+    sink: Option<Sink>,
+    /// The user has had the outcome, so neither `wait_any` nor the scope's end gives it again.
+    is_reported: bool,
+}
+
+enum Stage {
+    Pending(RequestId),
+    Done(Result<Status>),
+}
+
+impl Entry {
+    #[inline]
+    fn outcome(&mut self, state: &mut State) -> Option<&Result<Status>> {
+        if let Stage::Pending(id) = self.stage {
+            self.stage = Stage::Done(state.engine.take(id)?);
+        }
+        match &self.stage {
+            Stage::Done(result) => Some(result),
+            Stage::Pending(_) => None,
+        }
+    }
+}
+
+#[derive(Default)]
+struct List {
+    entries: Vec<Entry>,
+    /// The entries before this one are known to be done.
+    settled: usize,
+    /// The entries before this one report to the queue.
+    enrolled: usize,
+    queue: Option<QueueId>,
+    reported: usize,
+}
+
+impl List {
+    fn report(&mut self, state: &mut State, index: usize) -> Option<Result<Status>> {
+        let entry = &mut self.entries[index];
+        let result = entry.outcome(state)?.clone();
+        self.reported += usize::from(!std::mem::replace(&mut entry.is_reported, true));
+        Some(result)
+    }
+
+    /// Has every entry report to the queue.
+    fn enrol(&mut self, state: &mut State) -> QueueId {
+        let queue = *self.queue.get_or_insert_with(|| state.listeners.open_queue());
+        for (index, entry) in self.entries.iter().enumerate().skip(self.enrolled) {
+            match entry.stage {
+                Stage::Pending(id) => state.listen(id, Listener::Queue(queue, index as u32)),
+                Stage::Done(_) => state.listeners.push(queue, index as u32),
+            }
+        }
+        self.enrolled = self.entries.len();
+        queue
+    }
+
+    fn report_next(&mut self, state: &mut State, queue: QueueId) -> Option<(usize, Result<Status>)> {
+        loop {
+            let index = state.pop_finished(queue)? as usize;
+            if !self.entries[index].is_reported {
+                return Some((index, self.report(state, index)?));
+            }
+        }
+    }
+
+    /// Passes over the entries that have succeeded. True at the end, false at a failure.
+    #[inline]
+    fn settle(&mut self, state: &mut State) -> Option<bool> {
+        for entry in &mut self.entries[self.settled..] {
+            if entry.outcome(state)?.is_err() {
+                return Some(false);
+            }
+            self.settled += 1;
+        }
+        Some(true)
+    }
+
+    /// Passes over the entries whose buffers are free, or can be freed by copying.
+    fn release(&mut self, state: &mut State) -> Option<()> {
+        for entry in &mut self.entries[self.settled..] {
+            entry.outcome(state);
+            if matches!(entry.stage, Stage::Pending(id) if !state.engine.detach_copy(id)) {
+                return None;
+            }
+            self.settled += 1;
+        }
+        Some(())
+    }
+}
+
+impl<M: Mode> Channel<M> {
+    /// Runs `body`, which starts non-blocking operations on borrowed buffers, and then waits for
+    /// all of them.
+    ///
+    /// ```
+    /// # let endpoint = ofi_mtl::Endpoint::join()?;
+    /// # let world = endpoint.world();
+    /// let (rank, size) = (world.rank(), world.size());
+    /// let (mut left, right) = ([0.0f64; 4], [1.0f64; 4]);
+    /// world.scope(|s| {
+    ///     s.recv((rank + size - 1) % size, 7, &mut left)?;
+    ///     s.send((rank + 1) % size, 7, &right)?;
+    ///     Ok(())
+    /// })?;
+    /// assert_eq!(left, [1.0; 4]);
+    /// # Ok::<(), ofi_mtl::Error>(())
+    /// ```
+    ///
+    /// A buffer must outlive the scope, and stays borrowed until its end:
+    ///
+    /// ```compile_fail,E0597
+    /// # fn f(world: ofi_mtl::Channel) {
+    /// world.scope(|s| {
+    ///     let mut short_lived = [0u8; 8];
+    ///     s.recv(0, 7, &mut short_lived)?;
+    ///     Ok(())
+    /// });
+    /// # }
+    /// ```
+    ///
+    /// ```compile_fail,E0506
+    /// # fn f(world: ofi_mtl::Channel) {
+    /// let mut data = [0u8; 8];
+    /// let data = &mut data;
+    /// world.scope(move |s| {
+    ///     s.send(0, 7, &data[..])?;
+    ///     data[0] = 1;
+    ///     Ok(())
+    /// });
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    /// The error of `body`, or else of an operation whose result `body` did not see; cancelling is
+    /// no error. If `body` fails or panics, a peer is lost or the deadline passes, then unmatched
+    /// receives are cancelled and pending sends are copied, to be delivered still. In every case
+    /// the scope returns only once the transport has let go of all its buffers.
+    #[inline]
+    pub fn scope<'env, R>(&self, body: impl FnOnce(&mut Scope<'_, 'env, M>) -> Result<R>) -> Result<R> {
+        let entries = self.hub().peek(|state| state.spare_entries.pop()).unwrap_or_default();
+        let list = List { entries, ..List::default() };
+        let mut scope = Scope { channel: self, list, _lifetimes: (PhantomData, PhantomData) };
+        let value = body(&mut scope)?;
+        scope.finish().map(|()| value)
+    }
+}
+
+impl<'scope, 'env, M: Mode> Scope<'scope, 'env, M> {
+    /// Starts a [`Channel::send`].
+    ///
+    /// A burst of these may share frames on the fabric, so the message can wait for this
+    /// endpoint's next test, wait or [`progress`](crate::Endpoint::progress).
+    #[inline]
+    pub fn send<T: Pod>(&mut self, to: usize, tag: i32, data: &'env [T]) -> Result<Ticket<'scope>> {
+        // SAFETY: `data` outlives the scope, whose `drop` waits until the engine has let go.
+        self.start_send(to, tag, unsafe { source_of(data) }, SendMode::Batched)
+    }
+
+    /// Starts a [`Channel::ssend`].
+    #[inline]
+    pub fn ssend<T: Pod>(&mut self, to: usize, tag: i32, data: &'env [T]) -> Result<Ticket<'scope>> {
+        // SAFETY: as in `send`.
+        self.start_send(to, tag, unsafe { source_of(data) }, SendMode::Synchronous)
+    }
+
+    /// Starts a [`Channel::recv`].
+    #[inline]
+    pub fn recv<T: Pod>(
+        &mut self,
+        from: impl Into<Option<usize>>,
+        tag: impl Into<Option<i32>>,
+        buffer: &'env mut [T],
+    ) -> Result<Ticket<'scope>> {
+        // SAFETY: as in `send`.
+        let (from, tag, sink) = (from.into(), tag.into(), unsafe { sink_of(buffer) });
+        let id = self.channel.enter(|state, group| state.engine.recv(group, from, tag, sink))?;
+        Ok(self.add(Stage::Pending(id), Some(sink)))
+    }
+
+    #[inline]
+    fn start_send(&mut self, to: usize, tag: i32, source: Source, mode: SendMode) -> Result<Ticket<'scope>> {
+        let id = self.channel.enter(|state, group| state.engine.send(group, to, tag, source, mode))?;
+        let stage = id.map_or_else(|| Stage::Done(Ok(self.channel.sent(tag, source.len()))), Stage::Pending);
+        Ok(self.add(stage, None))
+    }
+
+    #[inline]
+    fn add(&mut self, stage: Stage, sink: Option<Sink>) -> Ticket<'scope> {
+        let index = self.list.entries.len();
+        self.list.entries.push(Entry { stage, sink, is_reported: false });
+        Ticket(index, PhantomData)
+    }
+
+    /// Makes progress, and gives the operation's result if it has finished.
+    pub fn test(&mut self, ticket: Ticket<'scope>) -> Option<Result<Status>> {
+        self.channel.hub().with(|state| {
+            self.list.report(state, ticket.0).or_else(|| {
+                state.engine.progress();
+                self.list.report(state, ticket.0)
+            })
+        })
+    }
+
+    /// Blocks until the operation has finished, and gives its result, as often as it is asked.
+    ///
+    /// # Errors
+    /// The operation's own, or [`ErrorKind::TimedOut`], after which it carries on.
+    pub fn wait(&mut self, ticket: Ticket<'scope>) -> Result<Status> {
+        let interest = match self.list.entries[ticket.0].stage {
+            Stage::Pending(id) if ticket.0 >= self.list.enrolled => Interest::Request(id),
+            // A request has one listener, and the queue must not lose it.
+            _ => Interest::Anything,
+        };
+        let hub = self.channel.hub();
+        hub.wait(self.channel.deadline, interest, |state| self.list.report(state, ticket.0))
+            .unwrap_or_else(|| Err(still_pending()))
+    }
+
+    /// [Waits](Self::wait) for a receive, and lends out what it received.
+    ///
+    /// # Errors
+    /// Also if the operation is a send, or its bytes are no aligned, whole number of `T`.
+    pub fn received<T: Pod>(&mut self, ticket: Ticket<'scope>) -> Result<&[T]> {
+        let invalid = |text| Error::new(ErrorKind::InvalidArgument, text);
+        let sink = self.list.entries[ticket.0].sink;
+        let sink = sink.ok_or_else(|| invalid("this ticket is a send's; pass that of a receive"))?;
+        let status = self.wait(ticket)?;
+        Room::<T>::count(status)?;
+        let sink = sink.part(0, status.bytes());
+        // SAFETY: the receive has ended, and the scope is the only borrower of its buffer.
+        let bytes = unsafe { std::slice::from_raw_parts(sink.as_ptr(), sink.len()) };
+        bytemuck::try_cast_slice(bytes).map_err(|_| {
+            invalid("the buffer is not aligned for this type; ask for the type that it was posted with")
+        })
+    }
+
+    /// Makes progress, and gives a finished operation whose result has not been seen, if there is one.
+    pub fn test_any(&mut self) -> Option<(Ticket<'scope>, Result<Status>)> {
+        let (index, result) = self.channel.hub().with(|state| {
+            let queue = self.list.enrol(state);
+            self.list.report_next(state, queue).or_else(|| {
+                state.engine.progress();
+                self.list.report_next(state, queue)
+            })
+        })?;
+        Some((Ticket(index, PhantomData), result))
+    }
+
+    /// Blocks until an operation whose result has not been seen has finished, and gives it. `None`
+    /// means that all have been seen. The cost does not depend on how many are pending.
+    ///
+    /// # Errors
+    /// The outer error is [`ErrorKind::TimedOut`], after which the operations carry on.
+    pub fn wait_any(&mut self) -> Result<Option<(Ticket<'scope>, Result<Status>)>> {
+        self.wait_any_until(self.channel.deadline)
+    }
+
+    fn wait_any_until(&mut self, deadline: Deadline) -> Result<Option<(Ticket<'scope>, Result<Status>)>> {
+        if self.list.reported == self.list.entries.len() {
+            return Ok(None);
+        }
+        let hub = self.channel.hub();
+        let queue = hub.with(|state| self.list.enrol(state));
+        let next = hub.wait(deadline, Interest::Queue(queue), |state| self.list.report_next(state, queue));
+        let (index, result) = next.ok_or_else(still_pending)?;
+        Ok(Some((Ticket(index, PhantomData), result)))
+    }
+
+    /// Withdraws a receive that has not matched, which then finishes with
+    /// [`ErrorKind::Cancelled`]. A matched receive or a send finishes as usual.
+    pub fn cancel(&mut self, ticket: Ticket<'scope>) {
+        if let Stage::Pending(id) = self.list.entries[ticket.0].stage {
+            self.channel.hub().with(|state| state.engine.cancel(id));
+        }
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        let (hub, deadline) = (self.channel.hub(), self.channel.deadline.started());
+        match hub.wait(deadline.capped(IN_ORDER), Interest::Anything, |state| self.list.settle(state)) {
+            Some(true) => Ok(()),
+            _ => self.finish_in_any_order(deadline),
+        }
+    }
+
+    #[cold]
+    fn finish_in_any_order(&mut self, deadline: Deadline) -> Result<()> {
+        let mut truncation = Ok(());
+        loop {
+            let Ok(next) = self.wait_any_until(deadline) else { return self.end_late().and(truncation) };
+            let Some((_, result)) = next else { break };
+            match result.map(drop) {
+                Err(error) if error.kind() == ErrorKind::Cancelled => {}
+                // It harms no other operation, so they may finish.
+                Err(error) if error.kind() == ErrorKind::Truncated => truncation = truncation.and(Err(error)),
+                other => other?,
+            }
+        }
+        self.list.settled = self.list.entries.len();
+        truncation
+    }
+
+    /// Transfers that were under way at the deadline run to their end, and may be all that was left.
+    fn end_late(&mut self) -> Result<()> {
+        self.abandon();
+        let mut unseen = self.list.entries.iter().filter(|entry| !entry.is_reported);
+        if unseen.all(|entry| matches!(entry.stage, Stage::Done(Ok(_)))) {
+            Ok(())
+        } else {
+            Err(ended_early())
+        }
+    }
+
+    #[cold]
+    fn abandon(&mut self) {
+        let hub = self.channel.hub();
+        hub.with(|state| {
+            for entry in &self.list.entries[self.list.settled..] {
+                if let Stage::Pending(id) = entry.stage {
+                    state.engine.cancel(id);
+                }
+            }
+        });
+        hub.wait_for(Interest::Anything, |state| self.list.release(state));
+    }
+}
+
+/// Users only ever borrow a scope, so this always runs.
+impl<M: Mode> Drop for Scope<'_, '_, M> {
+    fn drop(&mut self) {
+        if self.list.settled < self.list.entries.len() {
+            self.abandon();
+        }
+        let mut entries = std::mem::take(&mut self.list.entries);
+        entries.clear();
+        self.channel.hub().peek(|state| {
+            if let Some(queue) = self.list.queue {
+                state.listeners.close_queue(queue);
+            }
+            if entries.capacity() <= MOST_SPARE_ENTRIES {
+                state.spare_entries.push(entries);
+            }
+        });
+    }
+}
+
+#[cold]
+fn still_pending() -> Error {
+    Error::new(
+        ErrorKind::TimedOut,
+        "an operation of the scope did not finish in time; wait again, or cancel it",
+    )
+}
+
+#[cold]
+fn ended_early() -> Error {
+    Error::new(
+        ErrorKind::TimedOut,
+        "the scope did not finish in time, so its unmatched receives were cancelled and its sends copied \
+         for delivery; allow more time, or wait for each ticket to learn which are late",
+    )
+}
+
+impl<M: Mode> fmt::Debug for Scope<'_, '_, M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Scope").field("operations", &self.list.entries.len()).finish_non_exhaustive()
+    }
+}

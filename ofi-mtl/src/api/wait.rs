@@ -1,0 +1,273 @@
+//! The one wait loop: spin, then yield, then sleep.
+
+use std::os::fd::RawFd;
+use std::sync::{Arc, Condvar, Mutex};
+use std::task::{Wake, Waker};
+use std::time::{Duration, Instant};
+
+use super::hub::{Hub, State, Visit};
+use super::listeners::Interest;
+use super::mode::{Mode, lock};
+
+/// Polls between looks at the clock. A short wait ends within the first round, and reads no clock.
+const POLLS_PER_ROUND: u32 = 48;
+/// Longer than a round trip on tcp, yet cheap if the peer turns out to need this core.
+const SPIN: Duration = Duration::from_micros(40);
+/// Longer than the silence while the peer works through a few megabytes.
+const YIELD: Duration = Duration::from_millis(5);
+/// With too few cores, a rank that yields for long takes turns from those with work.
+const CROWDED_YIELD: Duration = Duration::from_micros(500);
+/// A thread looks for itself this often, since a predicate may change with no event.
+const LONGEST_SLEEP: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Deadline {
+    Never,
+    At(Instant),
+    /// Counted from the moment that a wait first reads the clock.
+    After(Duration),
+}
+
+impl Deadline {
+    fn seen_from(self, now: Instant) -> Option<Instant> {
+        match self {
+            Self::Never => None,
+            Self::At(instant) => Some(instant),
+            Self::After(timeout) => now.checked_add(timeout),
+        }
+    }
+
+    /// Starts the clock, for a call that waits more than once.
+    #[inline]
+    pub(crate) fn started(self) -> Self {
+        match self {
+            Self::After(_) => self.seen_from(Instant::now()).map_or(Self::Never, Self::At),
+            fixed => fixed,
+        }
+    }
+
+    /// This deadline or `timeout` from now, whichever comes first.
+    pub(super) fn capped(self, timeout: Duration) -> Self {
+        match self {
+            Self::Never => Self::After(timeout),
+            Self::At(instant) => Self::At(instant.min(Instant::now() + timeout)),
+            Self::After(own) => Self::After(own.min(timeout)),
+        }
+    }
+
+    pub(super) fn has_passed(self) -> bool {
+        matches!(self, Self::At(instant) if Instant::now() >= instant)
+    }
+}
+
+/// The part of a wait that knows the time.
+struct Pace {
+    began: Instant,
+    last_event: Instant,
+    deadline: Option<Instant>,
+    report_after: Option<Duration>,
+    crowded: bool,
+}
+
+enum Step {
+    Spin,
+    Yield,
+    Sleep(Duration),
+    GiveUp,
+}
+
+impl Pace {
+    #[cold]
+    fn new(state: &State, deadline: Deadline) -> Self {
+        let now = Instant::now();
+        let (report_after, crowded) = (state.report_after, state.engine.is_crowded());
+        Self { began: now, last_event: now, deadline: deadline.seen_from(now), report_after, crowded }
+    }
+
+    fn next(&mut self, state: &State, happened: bool) -> Step {
+        let now = Instant::now();
+        if happened {
+            self.last_event = now;
+        }
+        if self.report_after.take_if(|limit| now - self.began >= *limit).is_some() {
+            state.report(now - self.began);
+        }
+        let left = self.deadline.map_or(LONGEST_SLEEP, |deadline| deadline.saturating_duration_since(now));
+        let idle = now - self.last_event;
+        if left.is_zero() {
+            Step::GiveUp
+        } else if happened || (idle < SPIN && !self.crowded) {
+            Step::Spin
+        } else if idle < if self.crowded { CROWDED_YIELD } else { YIELD } {
+            Step::Yield
+        } else {
+            Step::Sleep(left.min(LONGEST_SLEEP))
+        }
+    }
+}
+
+/// If a wait unwinds, the buffers that were lent for it are about to be freed.
+struct ShutDownOnUnwind<'a, M: Mode>(&'a Hub<M>);
+
+impl<M: Mode> Drop for ShutDownOnUnwind<'_, M> {
+    fn drop(&mut self) {
+        self.0.with(|state| state.engine.shut_down());
+    }
+}
+
+impl<M: Mode> Hub<M> {
+    /// Makes progress until `ready` gives a value, or gives `None` at the deadline.
+    ///
+    /// `ready` runs with the state locked. `interest` says which of other threads' doings can
+    /// change its answer; [`Interest::Anything`] is always right.
+    #[inline]
+    pub(crate) fn wait<R>(
+        &self,
+        deadline: Deadline,
+        interest: Interest,
+        mut ready: impl FnMut(&mut State) -> Option<R>,
+    ) -> Option<R> {
+        let guard = ShutDownOnUnwind(self);
+        let mut result = self.spin(&mut ready, &mut false);
+        if result.is_none() {
+            self.wait_long(deadline, interest, &mut |state| {
+                result = ready(state);
+                result.is_some()
+            });
+        }
+        std::mem::forget(guard);
+        result
+    }
+
+    /// As [`Self::wait`], with no deadline.
+    #[inline]
+    pub(crate) fn wait_for<R>(
+        &self,
+        interest: Interest,
+        mut ready: impl FnMut(&mut State) -> Option<R>,
+    ) -> R {
+        loop {
+            if let Some(result) = self.wait(Deadline::Never, interest, &mut ready) {
+                return result;
+            }
+        }
+    }
+
+    /// One round of polls, which a crowded host cuts short as soon as one finds nothing.
+    #[inline]
+    fn spin<R>(&self, mut ready: impl FnMut(&mut State) -> Option<R>, happened: &mut bool) -> Option<R> {
+        for _ in 0..POLLS_PER_ROUND {
+            let mut goes_on = true;
+            let result = self.visit(|state| {
+                if let Some(result) = ready(state) {
+                    return (Some(result), Visit::Passing);
+                }
+                if state.engine.poll() {
+                    *happened = true;
+                    state.listeners.note_progress(true);
+                } else {
+                    goes_on = !state.engine.is_crowded();
+                    std::hint::spin_loop();
+                }
+                (None, Visit::Driving)
+            });
+            if result.is_some() || !goes_on {
+                return result;
+            }
+        }
+        None
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn wait_long(&self, deadline: Deadline, interest: Interest, ready: &mut dyn FnMut(&mut State) -> bool) {
+        let mut pace = self.peek(|state| Pace::new(state, deadline));
+        let mut bed = if M::IS_SHARED { Bed::Signal(None) } else { Bed::Descriptors(Vec::new()) };
+        let (mut seat, mut happened) = (None, false);
+        loop {
+            let step = self.visit(|state| {
+                state.listeners.vacate(&mut seat);
+                happened |= state.engine.progress();
+                state.listeners.note_progress(happened);
+                if ready(state) {
+                    return (Step::GiveUp, Visit::Passing);
+                }
+                let step = match (pace.next(state, std::mem::take(&mut happened)), &mut bed) {
+                    (Step::GiveUp, _) => return (Step::GiveUp, Visit::Passing),
+                    (Step::Sleep(longest), Bed::Signal(signal)) => {
+                        seat = state.seat(interest, Waker::from(Arc::clone(signal.get_or_insert_default())));
+                        if seat.is_some() { Step::Sleep(longest) } else { Step::Yield }
+                    }
+                    (Step::Sleep(longest), Bed::Descriptors(polled)) => {
+                        let allowed = state.engine.prepare_sleep(&mut state.fds);
+                        polled.clear();
+                        polled.extend(state.fds.iter().copied().map(readable));
+                        allowed.map_or(Step::Yield, |allowed| Step::Sleep(allowed.min(longest)))
+                    }
+                    (step, _) => step,
+                };
+                (step, Visit::Driving)
+            });
+            match step {
+                Step::GiveUp => return,
+                Step::Spin if self.spin(|state| ready(state).then_some(()), &mut happened).is_some() => {
+                    return;
+                }
+                Step::Spin => {}
+                Step::Yield => std::thread::yield_now(),
+                Step::Sleep(longest) => bed.sleep(longest),
+            }
+        }
+    }
+}
+
+enum Bed {
+    /// A lone thread watches the descriptors itself.
+    Descriptors(Vec<libc::pollfd>),
+    /// Another thread may consume the event, so a sharing thread sleeps as a future does.
+    Signal(Option<Arc<Signal>>),
+}
+
+impl Bed {
+    fn sleep(&mut self, longest: Duration) {
+        match self {
+            Self::Descriptors(polled) => sleep_on(polled, Some(longest)),
+            Self::Signal(signal) => signal.get_or_insert_default().sleep(longest),
+        }
+    }
+}
+
+/// `thread::park` would do, but could swallow a wake-up meant for the caller's executor.
+#[derive(Default)]
+struct Signal {
+    raised: Mutex<bool>,
+    changed: Condvar,
+}
+
+impl Signal {
+    fn sleep(&self, longest: Duration) {
+        if let Ok((mut raised, _)) = self.changed.wait_timeout_while(lock(&self.raised), longest, |up| !*up) {
+            *raised = false;
+        }
+    }
+}
+
+impl Wake for Signal {
+    fn wake(self: Arc<Self>) {
+        *lock(&self.raised) = true;
+        self.changed.notify_one();
+    }
+}
+
+pub(super) fn readable(fd: RawFd) -> libc::pollfd {
+    libc::pollfd { fd, events: libc::POLLIN, revents: 0 }
+}
+
+/// Any return is a wake-up, a signal and a descriptor that has since been closed included.
+pub(super) fn sleep_on(fds: &mut [libc::pollfd], longest: Option<Duration>) {
+    let timeout =
+        longest.map(|time| libc::timespec { tv_sec: time.as_secs() as _, tv_nsec: time.subsec_nanos() as _ });
+    let timeout = timeout.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
+    // SAFETY: the pointers are valid for the call, and the kernel checks the descriptors.
+    unsafe { libc::ppoll(fds.as_mut_ptr(), fds.len() as _, timeout, std::ptr::null()) };
+}
