@@ -1,0 +1,125 @@
+//! The ways that a job's messages can go.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::fmt;
+use std::time::Duration;
+
+use ofi_mtl::testing::{self, Ranks};
+use ofi_mtl::{Config, Endpoint, LayoutChoice, Matching, Path, Rendezvous};
+
+/// Those that would let the caller's environment change a route.
+const SETTINGS: [&str; 8] = [
+    "FI_PROVIDER",
+    "OFI_MTL_SHM",
+    "OFI_MTL_MATCHING",
+    "OFI_MTL_LAYOUT",
+    "OFI_MTL_EAGER_LIMIT",
+    "OFI_MTL_UNEXPECTED_LIMIT",
+    "OFI_MTL_RENDEZVOUS",
+    "OFI_MTL_RAILS",
+];
+
+/// The variables that put a job on one path, under one matcher.
+#[derive(Clone, Debug, Default)]
+pub struct Route(BTreeMap<&'static str, OsString>);
+
+impl Route {
+    /// Nothing set: shared memory, on one host.
+    pub fn shared_memory() -> Self {
+        Self::default()
+    }
+
+    /// That provider, under host matching.
+    pub fn host(provider: &str) -> Self {
+        Self::default().with("FI_PROVIDER", provider).with("OFI_MTL_MATCHING", "host")
+    }
+
+    /// That provider, under its own matching.
+    pub fn provider(provider: &str) -> Self {
+        Self::default().with("FI_PROVIDER", provider).with("OFI_MTL_MATCHING", "provider")
+    }
+
+    /// That provider under host matching, and then under its own.
+    pub fn both(provider: &str) -> [Self; 2] {
+        [Self::host(provider), Self::provider(provider)]
+    }
+
+    /// Shared memory, and `tcp` under both matchers.
+    pub fn main() -> [Self; 3] {
+        [Self::shared_memory(), Self::host("tcp"), Self::provider("tcp")]
+    }
+
+    /// [`main`](Self::main), `sockets`, and `tcp` on libfabric 2.x if that is at hand.
+    pub fn all() -> Vec<Self> {
+        let newer = Self::both("tcp").into_iter().map_while(Self::on_libfabric2);
+        Self::main().into_iter().chain(Self::both("sockets")).chain(newer).collect()
+    }
+
+    /// Adds or replaces a variable.
+    #[must_use]
+    pub fn with(mut self, name: &'static str, value: impl Into<OsString>) -> Self {
+        self.0.insert(name, value.into());
+        self
+    }
+
+    /// Puts the fake provider beneath the route. Add its `FAKE_FI_*` variables with [`with`](Self::with).
+    #[must_use]
+    pub fn faked(self) -> Self {
+        self.with("LD_LIBRARY_PATH", fake_provider::library_path()).with("FAKE_FI_TRACE", "1")
+    }
+
+    /// The route on the libfabric in `OFI_MTL_TEST_LIBFABRIC2`, or else says why that is skipped.
+    pub fn on_libfabric2(self) -> Option<Self> {
+        let folder = std::env::var_os("OFI_MTL_TEST_LIBFABRIC2").filter(|folder| !folder.is_empty());
+        if folder.is_none() {
+            crate::skip("OFI_MTL_TEST_LIBFABRIC2 does not name the folder of a libfabric 2.x");
+        }
+        Some(self.with("LD_LIBRARY_PATH", folder?))
+    }
+
+    /// A job of `size` ranks on this route.
+    pub fn ranks<'a>(&self, size: usize) -> Ranks<'a> {
+        let unset = SETTINGS
+            .into_iter()
+            .filter(|name| !self.0.contains_key(name) && std::env::var_os(name).is_some());
+        testing::ranks(size)
+            .envs(unset.map(|name| (name, "")))
+            .envs(&self.0)
+            .timeout(Duration::from_secs(120))
+    }
+
+    /// Joins the job from one of its ranks, and panics unless the endpoint took this route. A route
+    /// that names no provider, or turns shared memory on, must have shared memory.
+    pub fn join(&self) -> ofi_mtl::Result<Endpoint> {
+        let config = Config::from_env()?;
+        let endpoint = Endpoint::join_with(&config)?;
+        let setup = endpoint.setup();
+        let wanted = |name| self.0.get(name).and_then(|value| value.to_str());
+        let names_fabric = wanted("FI_PROVIDER").or(wanted("OFI_MTL_RAILS")).is_some();
+        assert_eq!(setup.shared_memory, config.shm.unwrap_or(!names_fabric), "{setup}");
+        if let Some(provider) = wanted("FI_PROVIDER") {
+            assert!(setup.rails.len() == 1 && setup.rails[0].starts_with(provider), "{setup}");
+        }
+        assert!(config.matching == Matching::Auto || setup.matching == config.matching, "{setup}");
+        assert!(config.layout == LayoutChoice::Auto || setup.layout == config.layout, "{setup}");
+        assert!(config.rendezvous == Rendezvous::Auto || setup.rendezvous == config.rendezvous, "{setup}");
+        Ok(endpoint)
+    }
+
+    /// As [`join`](Self::join), for a job on one host: also checks the path to every other rank.
+    pub fn join_on_one_host(&self) -> ofi_mtl::Result<Endpoint> {
+        let endpoint = self.join()?;
+        let path = if endpoint.setup().shared_memory { Path::SharedMemory } else { Path::Fabric };
+        for rank in (0..endpoint.size()).filter(|&rank| rank != endpoint.rank()) {
+            assert_eq!(endpoint.world().path(rank)?, path, "the path to rank {rank}");
+        }
+        Ok(endpoint)
+    }
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}", self.0)
+    }
+}
