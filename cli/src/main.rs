@@ -1,5 +1,6 @@
 //! The `ofi-mtl` command. Each subcommand is a module with its `Args` and a `main`.
 
+mod bench;
 mod completions;
 mod run;
 mod tag;
@@ -9,8 +10,10 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-/// How a subcommand ends. An error is printed, and makes the exit status 1.
-type Outcome = Result<ExitCode, Box<dyn std::error::Error>>;
+/// An error that is printed, and makes the exit status 1.
+type Failure = Box<dyn std::error::Error>;
+/// How a subcommand ends.
+type Outcome = Result<ExitCode, Failure>;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -28,6 +31,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Run(run::Args),
+    Bench(bench::Args),
     Tag(tag::Args),
     Completions(completions::Args),
 }
@@ -35,6 +39,7 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::main(args),
+        Command::Bench(args) => bench::main(args),
         Command::Tag(args) => tag::main(args),
         Command::Completions(args) => completions::main(args),
     };
