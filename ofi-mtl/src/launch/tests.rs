@@ -4,8 +4,8 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use super::{Job, Launcher, MAX_VALUE, Report, detect};
-use crate::ErrorKind;
 use crate::testing::{self, Outcome, ranks};
+use crate::{Endpoint, ErrorKind};
 
 fn soon() -> Instant {
     Instant::now() + Duration::from_secs(30)
@@ -131,10 +131,28 @@ fn a_launcher_out_of_reach_is_an_error_and_a_batch_shell_is_no_launcher() {
 #[test]
 #[ignore = "runs only as a rank of the tests below"]
 fn foreign_rank() -> Outcome {
-    if std::env::var_os("OFI_MTL_TEST_FOREIGN").is_none() {
-        println!("skipped: not started by a launcher");
-        return Ok(());
+    match std::env::var("OFI_MTL_TEST_FOREIGN").as_deref() {
+        Ok("client") => use_the_client(),
+        Ok(_) => pass_a_ring(),
+        Err(_) => {
+            println!("skipped: not started by a launcher");
+            Ok(())
+        }
     }
+}
+
+fn pass_a_ring() -> Outcome {
+    let endpoint = Endpoint::join()?;
+    let (world, rank, size) = (endpoint.world(), endpoint.rank(), endpoint.size());
+    let left = (rank + size - 1) % size;
+    world.send((rank + 1) % size, 7, &[rank as u64])?;
+    assert_eq!(world.recv_vec::<u64>(left, 7)?.0, [left as u64]);
+    endpoint.close()?;
+    println!("<rank {rank} of {size} by an endpoint>");
+    Ok(())
+}
+
+fn use_the_client() -> Outcome {
     let mut launcher = join()?;
     exchange(&mut *launcher)?;
     if launcher.rank() == 0 {
@@ -152,7 +170,7 @@ fn foreign_rank() -> Outcome {
 }
 
 /// Runs `foreign_rank` under `launcher`, itself a rank of our own launcher: the inner one must win.
-fn run_under(launcher: &str) -> Option<Report> {
+fn run_under(launcher: &str, body: &str) -> Option<Report> {
     let words: Vec<_> = launcher.split(' ').collect();
     if Command::new(words[0]).arg("--version").output().is_err() {
         println!("skipped: {} is not installed", words[0]);
@@ -162,19 +180,21 @@ fn run_under(launcher: &str) -> Option<Report> {
         let mut command = Command::new(words[0]);
         command.args(&words[1..]).arg(std::env::current_exe().unwrap());
         command.args(["launch::tests::foreign_rank", "--exact", "--ignored", "--nocapture"]);
-        command.env("OFI_MTL_TEST_FOREIGN", "1");
+        command.env("OFI_MTL_TEST_FOREIGN", body);
         command
     };
     Some(Job::new(1, command).capture_output(true).timeout(Duration::from_secs(60)).run().unwrap())
 }
 
 fn assert_three_ranks_join(launcher: &str, protocol: &str) {
-    let Some(report) = run_under(launcher) else { return };
-    let output = &report.ranks()[0];
-    assert!(report.success(), "{launcher}: {report}\n{output:?}");
-    for rank in 0..3 {
-        let line = format!("<rank {rank} of 3 by {protocol}>");
-        assert!(String::from_utf8_lossy(&output.stdout).contains(&line), "{launcher}: {output:?}");
+    for (body, witness) in [("client", protocol), ("endpoint", "an endpoint")] {
+        let Some(report) = run_under(launcher, body) else { return };
+        let output = &report.ranks()[0];
+        assert!(report.success(), "{launcher}: {report}\n{output:?}");
+        for rank in 0..3 {
+            let line = format!("<rank {rank} of 3 by {witness}>");
+            assert!(String::from_utf8_lossy(&output.stdout).contains(&line), "{launcher}: {output:?}");
+        }
     }
 }
 
@@ -200,7 +220,7 @@ fn slurm() {
         "srun --mpi=pmix -n 1 mpiexec.mpich -launcher fork -hosts 127.0.0.1 -n 3",
         "PMI-1",
     );
-    let report = run_under("env -u PMI_FD -u PMI_SIZE srun --mpi=none -n 3").expect("srun");
+    let report = run_under("env -u PMI_FD -u PMI_SIZE srun --mpi=none -n 3", "endpoint").expect("srun");
     let complaint = String::from_utf8_lossy(&report.ranks()[0].stderr);
     assert!(!report.success() && complaint.contains("use `srun --mpi=pmi2`"), "{complaint}");
 }
