@@ -180,7 +180,8 @@ fn run_under(launcher: &str, body: &str) -> Option<Report> {
         let mut command = Command::new(words[0]);
         command.args(&words[1..]).arg(std::env::current_exe().unwrap());
         command.args(["launch::tests::foreign_rank", "--exact", "--ignored", "--nocapture"]);
-        command.env("OFI_MTL_TEST_FOREIGN", body);
+        // Open MPI 4 refuses to start on a host with only loopback unless it is told to use that.
+        command.env("OFI_MTL_TEST_FOREIGN", body).env("OMPI_MCA_oob_tcp_if_include", "lo");
         command
     };
     Some(Job::new(1, command).capture_output(true).timeout(Duration::from_secs(60)).run().unwrap())
