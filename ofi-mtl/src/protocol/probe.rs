@@ -58,8 +58,19 @@ impl Engine {
         }
     }
 
-    /// Discards the unreceived messages on a context. Their senders complete.
+    /// Cancels the unmatched receives on a context, and discards its unreceived messages, whose
+    /// senders complete. The context's next channel then meets nothing of this one's.
     pub(crate) fn purge(&mut self, group: &Group) {
+        for id in self.requests.ids() {
+            let key = match self.requests[id].work {
+                Work::Posted(_) => self.posted.key(id.0),
+                Work::Lodged(lodged) => lodged.key,
+                _ => continue,
+            };
+            if key.context == group.context() {
+                self.cancel(id);
+            }
+        }
         let stale: Vec<_> =
             self.unexpected.queue.iter().filter(|(_, key)| key.context == group.context()).collect();
         for (id, _) in stale {
