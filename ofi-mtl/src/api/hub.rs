@@ -8,6 +8,7 @@ use super::listeners::Listeners;
 use super::mode::Mode;
 use super::raw::Handles;
 use super::scope::Entry;
+use super::wait::Bed;
 use crate::engine::Engine;
 
 pub(crate) struct State {
@@ -18,6 +19,7 @@ pub(crate) struct State {
     pub(super) report_after: Option<Duration>,
     /// Kept between uses, so that a steady state allocates nothing.
     pub(super) spare_entries: Vec<Vec<Entry>>,
+    pub(super) spare_beds: Vec<Bed>,
     pub(super) fds: Vec<RawFd>,
 }
 
@@ -48,6 +50,7 @@ impl<M: Mode> Hub<M> {
             handles: Handles::default(),
             report_after,
             spare_entries: Vec::new(),
+            spare_beds: Vec::new(),
             fds: Vec::new(),
         };
         Self(M::Cell::from(state).into())

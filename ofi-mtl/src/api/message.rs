@@ -108,7 +108,11 @@ impl<M: Mode> Channel<M> {
         mut look: impl FnMut(&mut State, &Group) -> Result<Option<R>>,
     ) -> Result<R> {
         let found = self.hub().wait(self.deadline, Interest::Anything, |state| {
-            self.live_group().and_then(|group| look(state, group)).transpose()
+            // A look makes progress, and may take in the message that another thread sleeps for.
+            let held = state.engine.counters.unexpected_messages;
+            let found = self.live_group().and_then(|group| look(state, group));
+            state.listeners.note_progress(state.engine.counters.unexpected_messages != held);
+            found.transpose()
         });
         found.unwrap_or_else(|| Err(nothing_came(from, tag)))
     }

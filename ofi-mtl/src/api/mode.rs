@@ -26,7 +26,7 @@ pub enum Shared {}
 impl Mode for Local {}
 impl Mode for Shared {}
 
-#[allow(unreachable_pub, reason = "a supertrait of a public trait, which users must not name")]
+/// Not exported, so nobody else can implement `Mode`.
 pub trait Sealed {
     const IS_SHARED: bool;
     type Pointer<T>: Clone + Deref<Target = T> + From<T>;

@@ -35,12 +35,10 @@ pub trait Buffer: Readable + 'static {}
 )]
 pub trait BufferMut: Buffer + Writable {}
 
-#[allow(unreachable_pub, reason = "a supertrait of a public trait, which users must not name")]
 pub trait Readable {
     fn lent_bytes(&self) -> &[u8];
 }
 
-#[allow(unreachable_pub, reason = "a supertrait of a public trait, which users must not name")]
 pub trait Writable {
     fn lent_bytes_mut(&mut self) -> &mut [u8];
 }

@@ -146,7 +146,11 @@ impl State {
     #[inline]
     fn take_by_handle(&mut self, handle: Handle) -> Option<Result<Status>> {
         let Some(id) = self.handles.find(handle) else { return Some(Err(stale())) };
-        self.engine.take(id).inspect(|_| _ = self.handles.retire(id))
+        let result = self.engine.take(id)?;
+        self.handles.retire(id);
+        // Reports that nobody drains would otherwise pile up in the engine.
+        self.route_finished();
+        Some(result)
     }
 
     #[inline]

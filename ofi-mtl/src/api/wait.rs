@@ -73,7 +73,7 @@ enum Step {
     Spin,
     Yield,
     Sleep(Duration),
-    GiveUp,
+    Stop,
 }
 
 impl Pace {
@@ -95,7 +95,7 @@ impl Pace {
         let left = self.deadline.map_or(LONGEST_SLEEP, |deadline| deadline.saturating_duration_since(now));
         let idle = now - self.last_event;
         if left.is_zero() {
-            Step::GiveUp
+            Step::Stop
         } else if happened || (idle < SPIN && !self.crowded) {
             Step::Spin
         } else if idle < if self.crowded { CROWDED_YIELD } else { YIELD } {
@@ -182,7 +182,7 @@ impl<M: Mode> Hub<M> {
     #[inline(never)]
     fn wait_long(&self, deadline: Deadline, interest: Interest, ready: &mut dyn FnMut(&mut State) -> bool) {
         let mut pace = self.peek(|state| Pace::new(state, deadline));
-        let mut bed = if M::IS_SHARED { Bed::Signal(None) } else { Bed::Descriptors(Vec::new()) };
+        let mut bed = self.peek(|state| state.spare_beds.pop()).unwrap_or_else(Bed::new::<M>);
         let (mut seat, mut happened) = (None, false);
         loop {
             let step = self.visit(|state| {
@@ -190,12 +190,12 @@ impl<M: Mode> Hub<M> {
                 happened |= state.engine.progress();
                 state.listeners.note_progress(happened);
                 if ready(state) {
-                    return (Step::GiveUp, Visit::Passing);
+                    return (Step::Stop, Visit::Passing);
                 }
                 let step = match (pace.next(state, std::mem::take(&mut happened)), &mut bed) {
-                    (Step::GiveUp, _) => return (Step::GiveUp, Visit::Passing),
+                    (Step::Stop, _) => return (Step::Stop, Visit::Passing),
                     (Step::Sleep(longest), Bed::Signal(signal)) => {
-                        seat = state.seat(interest, Waker::from(Arc::clone(signal.get_or_insert_default())));
+                        seat = state.seat(interest, Waker::from(Arc::clone(signal)));
                         if seat.is_some() { Step::Sleep(longest) } else { Step::Yield }
                     }
                     (Step::Sleep(longest), Bed::Descriptors(polled)) => {
@@ -209,37 +209,41 @@ impl<M: Mode> Hub<M> {
                 (step, Visit::Driving)
             });
             match step {
-                Step::GiveUp => return,
-                Step::Spin if self.spin(|state| ready(state).then_some(()), &mut happened).is_some() => {
-                    return;
-                }
+                Step::Stop => break,
+                Step::Spin if self.spin(|state| ready(state).then_some(()), &mut happened).is_some() => break,
                 Step::Spin => {}
                 Step::Yield => std::thread::yield_now(),
                 Step::Sleep(longest) => bed.sleep(longest),
             }
         }
+        self.peek(|state| state.spare_beds.push(bed));
     }
 }
 
-enum Bed {
+/// Where a thread sleeps.
+pub(super) enum Bed {
     /// A lone thread watches the descriptors itself.
     Descriptors(Vec<libc::pollfd>),
     /// Another thread may consume the event, so a sharing thread sleeps as a future does.
-    Signal(Option<Arc<Signal>>),
+    Signal(Arc<Signal>),
 }
 
 impl Bed {
+    fn new<M: Mode>() -> Self {
+        if M::IS_SHARED { Self::Signal(Arc::default()) } else { Self::Descriptors(Vec::new()) }
+    }
+
     fn sleep(&mut self, longest: Duration) {
         match self {
             Self::Descriptors(polled) => sleep_on(polled, Some(longest)),
-            Self::Signal(signal) => signal.get_or_insert_default().sleep(longest),
+            Self::Signal(signal) => signal.sleep(longest),
         }
     }
 }
 
 /// `thread::park` would do, but could swallow a wake-up meant for the caller's executor.
 #[derive(Default)]
-struct Signal {
+pub(super) struct Signal {
     raised: Mutex<bool>,
     changed: Condvar,
 }

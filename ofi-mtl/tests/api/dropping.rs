@@ -15,7 +15,7 @@ fn dropped_and_forgotten_sends_are_delivered() {
             drop(world.isend(1, 1, b"small"));
             world.barrier()?;
             while Arc::strong_count(&data) > 1 {
-                world.try_probe(Any, Any)?;
+                world.try_probe(0, Any)?;
             }
             return Ok(());
         }
@@ -55,7 +55,7 @@ fn a_dropped_message_lets_its_sender_complete() {
         }
         world.barrier()?;
         assert!(world.try_probe(Any, Any)?.is_none());
-        Ok(())
+        Ok(world.barrier()?)
     });
 }
 

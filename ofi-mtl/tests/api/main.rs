@@ -1,5 +1,6 @@
 //! The public API's own rules, with real processes on shared memory and on `tcp`.
 
+mod allocation;
 mod collectives;
 mod contexts;
 mod deadlines;

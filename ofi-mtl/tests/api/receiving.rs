@@ -58,7 +58,7 @@ fn a_claimed_message_is_received_in_each_form() {
             return Ok(world.scope(|s| (1..=3).try_for_each(|len| s.ssend(1, 1, &b"abc"[..len]).map(drop)))?);
         }
         let (first, second, third) = (world.claim(0, 1)?, world.claim(0, 1)?, world.claim(0, 1)?);
-        assert!(world.try_claim(Any, Any)?.is_none());
+        assert!(world.try_claim(0, Any)?.is_none());
         assert_eq!(third.recv_vec::<u8>()?.0, b"abc");
         assert_eq!(second.irecv(vec![0u8; 3]).wait().1, b"ab\0");
         let mut buffer = [0u8; 2];
