@@ -43,6 +43,9 @@ pub(crate) struct Opened {
     pub(crate) matches_well: bool,
     /// Whether the CQ data is unfit to carry the source beside a transfer's id.
     pub(crate) needs_source_in_tag: bool,
+    /// A longer send is known to complete only once it is matched, so provider matching gains nothing
+    /// from a higher eager limit.
+    pub(crate) max_eager_size: usize,
     /// Why this provider and domain.
     pub(crate) reason: String,
 }
@@ -51,7 +54,10 @@ pub(crate) fn open(want: &Want) -> Result<Opened> {
     let (offer, reason) = select::choose(library::load(want.ranks)?, want)?;
     let offer = offer.improved(want);
     let site = offer.site.clone();
+    let eager_size = site.quirks().eager_size_before.filter(|&(fixed, _)| offer.library().version() < fixed);
     Ok(Opened {
+        max_eager_size: eager_size
+            .map_or(offer.limits.max_msg_size, |(_, size)| size.min(offer.limits.max_msg_size)),
         rail: Box::new(rail::FabricRail::open(offer)?),
         matches_well: site.quirks().matches_well,
         needs_source_in_tag: site.quirks().needs_source_in_tag,

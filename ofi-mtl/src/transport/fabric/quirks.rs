@@ -21,6 +21,8 @@ pub(super) struct Quirks {
     pub(super) wait_fd: bool,
     /// Whether a full completion queue spills into a list. Otherwise it is sized for every operation.
     pub(super) elastic_cq: bool,
+    /// Before this version, a send of more bytes than this completes only once it is matched.
+    pub(super) eager_size_before: Option<(Version, usize)>,
     /// Whether an inject stays in a queue until the provider is next driven.
     pub(super) lazy_inject: bool,
     /// Before this version its reads are unsafe, and this other provider stands in if reads are wanted.
@@ -51,6 +53,7 @@ const UNKNOWN: Quirks = Quirks {
     peek_since: ALWAYS,
     wait_fd: false,
     elastic_cq: false,
+    eager_size_before: None,
     lazy_inject: false,
     reader_before: None,
     successor: None,
@@ -60,7 +63,12 @@ const UNKNOWN: Quirks = Quirks {
 };
 const ADAPTER: Quirks = Quirks { automatic: true, ..UNKNOWN };
 const SOFTWARE: Quirks = Quirks { elastic_cq: true, ..UNKNOWN };
-const RXM: Quirks = Quirks { wait_fd: true, unbounded_receives_since: (2, 0), ..SOFTWARE };
+const RXM: Quirks = Quirks {
+    wait_fd: true,
+    unbounded_receives_since: (2, 0),
+    eager_size_before: Some(((2, 0), 16 << 10)),
+    ..SOFTWARE
+};
 
 /// As many unexpected messages as a C `int` can count.
 const ANY_NUMBER: &str = "2147483647";

@@ -47,8 +47,9 @@ fn link_of(site: &Site) -> Link {
 /// Lower is better.
 fn preference(site: &Site) -> impl Ord + use<> {
     let speed = if site.speed > 0 { site.speed } else { interface_speed(&site.domain).unwrap_or(0) };
-    let is_ipv6 = site.ip.is_some_and(|ip| ip.is_ipv6());
-    (quirks::rank(&site.provider), link_of(site), Reverse(speed), is_ipv6, site.domain.clone(), site.ip)
+    // IPv4, IPv6, none. verbs also lists each port under its InfiniBand address, which RoCE cannot open.
+    let family = (site.ip.is_none(), site.ip.is_some_and(|ip| ip.is_ipv6()));
+    (quirks::rank(&site.provider), link_of(site), Reverse(speed), family, site.domain.clone(), site.ip)
 }
 
 fn interface_speed(name: &str) -> Option<u64> {
@@ -219,6 +220,11 @@ mod tests {
         let host =
             [LOOPBACK, DOCKER, "veth1 10.9.0.1 100", "eno1 10.0.0.1 1", "ib1 10.2.0.1 40", "ib0 10.3.0.1 40"];
         assert_eq!(pick(&host, &ANY).unwrap(), "ib0");
+    }
+
+    #[test]
+    fn an_ip_address_beats_none() {
+        assert_eq!(pick(&["rxe0 none 10", "rxe1 192.0.2.1 10"], &ANY).unwrap(), "rxe1");
     }
 
     #[test]

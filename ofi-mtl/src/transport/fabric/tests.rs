@@ -461,6 +461,24 @@ fn refused_calls_can_be_made_again() {
 }
 
 #[test]
+fn a_deferred_cancel_is_asked_again() {
+    if std::env::var_os("FAKE_FI_ERRATIC_CANCEL").is_none() {
+        let variables = [("FAKE_FI_ERRATIC_CANCEL", "1"), ("OFI_MTL_TEST_RAILS", "sockets@lo")];
+        return rerun(&["a_deferred_cancel"], &variables);
+    }
+    on_each_provider(|pair| {
+        // The answers are success, not found, try again, unsupported, and success for the retry.
+        let receives = [0, 1, 2, 3].map(|tag| pair.receive(exactly(tag), 8, 8));
+        receives.iter().for_each(|&(receive, _)| pair.rails[RECEIVER].cancel(receive));
+        for tag in [0, 2] {
+            assert!(matches!(pair.outcome(receives[tag].1), Outcome::Cancelled));
+            pair.send(tag as u64 + 1, 8);
+            pair.matched(receives[tag + 1].1);
+        }
+    });
+}
+
+#[test]
 fn libfabrics_own_reading_of_its_variable_hides_nothing() {
     rerun(&["libfabrics_spellings"], &[("FI_PROVIDER", " TCP ")]);
 }
