@@ -1,6 +1,7 @@
 //! The `ofi-mtl` command. Each subcommand is a module with its `Args` and a `main`.
 
 mod bench;
+mod check;
 mod completions;
 mod run;
 mod tag;
@@ -31,6 +32,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Run(run::Args),
+    Check(check::Args),
     Bench(bench::Args),
     Tag(tag::Args),
     Completions(completions::Args),
@@ -39,6 +41,7 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::main(args),
+        Command::Check(args) => check::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Tag(args) => tag::main(args),
         Command::Completions(args) => completions::main(args),
