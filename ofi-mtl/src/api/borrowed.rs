@@ -11,7 +11,7 @@ use super::mode::Mode;
 use super::wait::Deadline;
 use crate::buffer::{Sink, Source};
 use crate::engine::{Group, RequestId, SendMode};
-use crate::{Error, ErrorKind, Path, Result, Status};
+use crate::{Error, ErrorKind, Result, Status};
 
 /// How long a provider gets to carry a message from a rank to itself.
 const SELF_SEND_GRACE: Duration = Duration::from_secs(1);
@@ -100,11 +100,11 @@ impl<M: Mode> Channel<M> {
     /// No other thread can post the receive, so what does not finish now never will.
     #[cold]
     fn finish_send_to_self(&self, id: RequestId, mode: SendMode) -> Result<()> {
-        let is_loopback = self.hub().with(|state| {
+        let by_provider = self.hub().with(|state| {
             while !state.engine.is_done(id) && state.engine.progress() {}
-            matches!(state.engine.path(self.group(), self.rank()), Ok(Path::Loopback))
+            state.engine.provider_matches(self.context())
         });
-        let grace = if is_loopback { Duration::ZERO } else { SELF_SEND_GRACE };
+        let grace = if by_provider { SELF_SEND_GRACE } else { Duration::ZERO };
         match self.hub().finish_send(id, self.deadline.capped(grace)) {
             Some(result) => result,
             None if mode != SendMode::Synchronous => Ok(()),
