@@ -17,8 +17,9 @@ const SPIN: Duration = Duration::from_micros(40);
 const YIELD: Duration = Duration::from_millis(5);
 /// With too few cores, a rank that yields for long takes turns from those with work.
 const CROWDED_YIELD: Duration = Duration::from_micros(500);
-/// A thread looks for itself this often, since a predicate may change with no event.
-const LONGEST_SLEEP: Duration = Duration::from_millis(50);
+/// The engine's timers wake one sleeper. The others look this often, since a predicate may change
+/// with no event.
+const LONGEST_SLEEP: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Deadline {
