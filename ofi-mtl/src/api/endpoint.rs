@@ -197,7 +197,7 @@ impl<M: Mode> Endpoint<M> {
         self.close_by(Deadline::After(timeout))
     }
 
-    fn close_by(&mut self, deadline: Deadline) -> Result<()> {
+    pub(super) fn close_by(&mut self, deadline: Deadline) -> Result<()> {
         self.hub().with(|state| state.engine.begin_close());
         let result = self.hub().wait(deadline, Interest::Anything, |state| state.engine.close_result());
         self.shut_down();

@@ -366,3 +366,15 @@ pub fn wait_finished<M: Mode>(endpoint: &Endpoint<M>, timeout: Option<Duration>)
         .wait(timeout.map_or(Deadline::Never, Deadline::After), Interest::Anything, has_finished)
         .is_some()
 }
+
+/// [`Endpoint::close_timeout`], but the endpoint stays, so that the ends of the operations that were
+/// pending can still be reported.
+pub fn close<M: Mode>(endpoint: &mut Endpoint<M>, timeout: Option<Duration>) -> Result<()> {
+    endpoint.close_by(timeout.map_or(Deadline::Never, Deadline::After))
+}
+
+/// Discards the unreceived messages that have arrived on a channel, for a caller who chose its
+/// context and is about to reuse it. Their senders complete.
+pub fn purge<M: Mode>(channel: &Channel<M>) -> Result<()> {
+    channel.enter(|state, group| state.engine.check_open().map(|()| state.engine.purge(group)))
+}
