@@ -7,10 +7,15 @@ CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/ofi-mtl
 # The shell looks for it, after scripts/setup has run.
 WITH_LIBFABRIC2 = OFI_MTL_TEST_LIBFABRIC2="$${OFI_MTL_TEST_LIBFABRIC2:-$$(ls -d "$(CACHE)/libfabric2/lib" 2>/dev/null)}"
 
+# The cargo profile of what is built and installed. `dev` builds much faster.
+PROFILE = release
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+BUILT = $(TARGET)/$(patsubst dev,debug,$(PROFILE))
+
 .PHONY: build demo test lint test-slurm
 
 build:
-	cargo build --locked --release -p ofi-mtl-cli
+	cargo build --locked --profile $(PROFILE) -p ofi-mtl-cli
 
 demo:
 	scripts/setup demo
@@ -21,6 +26,7 @@ test:
 	scripts/setup test
 	$(WITH_LIBFABRIC2) cargo test --locked --workspace
 	cargo test --locked -p ofi-sys --features regenerate
+	$(MAKE) --no-print-directory PROFILE=dev test-capi
 
 lint:
 	scripts/setup lint
@@ -31,3 +37,20 @@ test-slurm:
 	scripts/setup slurm
 	cargo test --locked -p ofi-mtl -p ofi-mtl-cli --tests --no-run
 	scripts/with-slurm cargo test --locked --offline -p ofi-mtl -p ofi-mtl-cli --tests -- --ignored slurm
+
+.PHONY: capi header install test-capi
+
+capi:
+	cargo build --locked --profile $(PROFILE) -p ofi-mtl-capi
+
+header:
+	OFI_MTL_UPDATE_HEADER=1 cargo test --locked -p ofi-mtl-capi --features regenerate
+
+# Takes PREFIX (/usr/local), LIBDIR (PREFIX/lib) and DESTDIR.
+install: build capi
+	scripts/install "$(BUILT)"
+
+test-capi:
+	scripts/setup capi
+	cargo test --locked -p ofi-mtl-capi --features regenerate
+	scripts/test-capi

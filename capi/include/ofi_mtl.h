@@ -1,0 +1,436 @@
+// ofi-mtl: tagged messages with MPI's matching rules, over libfabric and shared memory.
+//
+// A function that returns `int` gives OFI_MTL_OK, a negative OFI_MTL_ERR_* code or, where it says so,
+// OFI_MTL_PENDING. After an error, ofi_mtl_last_error() has the cause and the remedy.
+//
+// A pointer may be NULL where it says so, where it is a `status`, and where its buffer has no bytes.
+// Any other NULL is an error. Time-outs are in milliseconds, and a negative one never passes.
+//
+// A structure that starts with `size` can grow: zero it, then set `size` to its sizeof.
+//
+// Generated from capi/src by `make header`.
+
+#ifndef OFI_MTL_H
+#define OFI_MTL_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+// As a receive's tag: any tag from zero up.
+#define OFI_MTL_ANY_TAG INT64_MIN
+
+// Success.
+#define OFI_MTL_OK 0
+
+// Not an error: there is nothing to report yet.
+#define OFI_MTL_PENDING 1
+
+// A setting has a bad value, or settings contradict each other.
+#define OFI_MTL_ERR_CONFIG -1
+
+// An argument is null or out of range, or a call is out of place.
+#define OFI_MTL_ERR_INVALID -2
+
+// The message was longer than the buffer. The status has its full length.
+#define OFI_MTL_ERR_TRUNCATED -3
+
+// The receive was cancelled before it matched.
+#define OFI_MTL_ERR_CANCELLED -4
+
+// The time-out passed.
+#define OFI_MTL_ERR_TIMED_OUT -5
+
+// The peer ended without closing its endpoint.
+#define OFI_MTL_ERR_PEER_DIED -6
+
+// The peer closed its endpoint.
+#define OFI_MTL_ERR_PEER_CLOSED -7
+
+// No link reaches the peer.
+#define OFI_MTL_ERR_UNREACHABLE -8
+
+// The peer's version or settings do not go with this rank's.
+#define OFI_MTL_ERR_MISMATCH -9
+
+// The peer broke the wire format.
+#define OFI_MTL_ERR_PROTOCOL -10
+
+// A stated limit was reached.
+#define OFI_MTL_ERR_LIMIT -11
+
+// The launcher or the directory failed.
+#define OFI_MTL_ERR_LAUNCHER -12
+
+// libfabric, a provider or the operating system failed.
+#define OFI_MTL_ERR_TRANSPORT -13
+
+// The endpoint is closed.
+#define OFI_MTL_ERR_CLOSED -14
+
+// A bug in the library.
+#define OFI_MTL_ERR_INTERNAL -15
+
+// In `ofi_mtl_options.flags`: any thread may call at any time. Each call then takes a lock.
+#define OFI_MTL_THREAD_SAFE 1
+
+// Nothing says that the peer is gone. It may be busy or stopped.
+#define OFI_MTL_PEER_ALIVE 0
+
+// The peer closed its endpoint.
+#define OFI_MTL_PEER_CLOSED 1
+
+// The peer ended without closing.
+#define OFI_MTL_PEER_DIED 2
+
+// The peer may be alive, but the link to it has failed for good.
+#define OFI_MTL_PEER_UNREACHABLE 3
+
+// As a receive's source: any rank.
+#define OFI_MTL_ANY_SOURCE -1
+
+// A group of ranks with a message space of its own, like an MPI communicator. Each handle is ended
+// by ofi_mtl_channel_release() or ofi_mtl_channel_free().
+typedef struct ofi_mtl_channel ofi_mtl_channel;
+
+// One rank's connection to its job. Unless it is thread-safe, only one thread at a time may use it
+// or any of its channels and messages.
+typedef struct ofi_mtl_endpoint ofi_mtl_endpoint;
+
+// A message that a matched probe has set aside, so that no other receive can get it.
+typedef struct ofi_mtl_message ofi_mtl_message;
+
+// How to open an endpoint, beside the OFI_MTL_* variables. Zero is each field's default.
+typedef struct ofi_mtl_options {
+    // sizeof(ofi_mtl_options).
+    size_t size;
+    // OFI_MTL_THREAD_SAFE, or 0.
+    uint32_t flags;
+    // The bits that a tag must have, sign included, up to 32.
+    uint32_t tag_bits;
+    // How long ofi_mtl_join() waits for the other ranks, in place of OFI_MTL_JOIN_TIMEOUT.
+    int64_t join_timeout_ms;
+} ofi_mtl_options;
+
+// Who an endpoint is.
+typedef struct ofi_mtl_name {
+    // Tells jobs apart where several meet. It is 0 under a launcher.
+    uint32_t job;
+    // The rank in that job.
+    uint32_t rank;
+} ofi_mtl_name;
+
+// Where an endpoint stands in its job.
+typedef struct ofi_mtl_place {
+    // sizeof(ofi_mtl_place).
+    size_t size;
+    // A name that no peer has.
+    struct ofi_mtl_name name;
+    // The number of ranks in the job.
+    uint32_t job_size;
+    // How many of them share this host, this one included, or 0 if that is not known.
+    uint32_t ranks_on_host;
+} ofi_mtl_place;
+
+// What an endpoint accepts.
+typedef struct ofi_mtl_limits {
+    // sizeof(ofi_mtl_limits).
+    size_t size;
+    // The smallest tag. It is negative.
+    int32_t min_tag;
+    // The largest tag.
+    int32_t max_tag;
+    // The largest context.
+    uint32_t max_context;
+    // The size of the largest channel.
+    uint32_t max_ranks;
+    // A longer message waits at its sender until it is matched.
+    size_t eager_limit;
+    // The bytes that are held for unexpected messages under host matching.
+    size_t unexpected_limit;
+    // How many receives may be unmatched at once, or SIZE_MAX.
+    size_t max_pending_receives;
+} ofi_mtl_limits;
+
+// Fetches the address of `name`, and returns 0 if it could. `*length` is the room at `address`, and is
+// to be set to the address's length; if that is more, the call is repeated with enough room.
+// It runs inside the endpoint, and must not call this library.
+typedef int (*ofi_mtl_directory)(void *argument, struct ofi_mtl_name name, void *address, size_t *length);
+
+// A message's sender, tag and length.
+typedef struct ofi_mtl_status {
+    // The sender's rank in the channel, or -1 if the status describes no message.
+    int32_t source;
+    // The tag that the sender gave.
+    int32_t tag;
+    // The length in bytes. After OFI_MTL_ERR_TRUNCATED it is more than was received.
+    size_t length;
+    // Room for later versions. It is set to zero.
+    uint64_t reserved[2];
+} ofi_mtl_status;
+
+// Is told how an operation ended. It runs only within ofi_mtl_progress(), ofi_mtl_progress_wait() and
+// ofi_mtl_close(), with no lock held, and may call anything but ofi_mtl_close(). If `code` is an
+// error, ofi_mtl_last_error() describes it.
+typedef void (*ofi_mtl_callback)(void *argument, int code, const struct ofi_mtl_status *status);
+
+// The callback of an operation. The caller keeps it in place until the operation's end is reported,
+// and the callback may free it. Operations may share one.
+typedef struct ofi_mtl_completion {
+    // What to call.
+    ofi_mtl_callback callback;
+    // Its first argument.
+    void *argument;
+} ofi_mtl_completion;
+
+// Names a non-blocking operation on one endpoint. Its end is reported once, by whichever comes first
+// of ofi_mtl_test(), ofi_mtl_wait() and its callback. After that it is stale, and safe to pass.
+typedef uint64_t ofi_mtl_request;
+
+// The request of a send that was complete at once. Testing it or waiting for it succeeds.
+#define OFI_MTL_REQUEST_DONE 0
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// A fixed description of a code.
+const char *ofi_mtl_strerror(int code);
+
+// The cause and remedy of this thread's last error, or "". It is valid until the thread's next error.
+const char *ofi_mtl_last_error(void);
+
+// The rank, as numbered in its job, that this thread's last error is about, or -1.
+int32_t ofi_mtl_last_error_rank(void);
+
+// The library's version, such as "0.1.0".
+const char *ofi_mtl_version(void);
+
+// Joins the job that the launcher started. Without a launcher, the process is a job of one.
+// `options` may be NULL.
+int ofi_mtl_join(const struct ofi_mtl_options *options, struct ofi_mtl_endpoint **endpoint);
+
+// Opens an endpoint with no launcher. Its peers become reachable through ofi_mtl_add_peer() or
+// ofi_mtl_set_directory(). `options` may be NULL.
+int ofi_mtl_open(const struct ofi_mtl_options *options,
+                 const struct ofi_mtl_place *place,
+                 struct ofi_mtl_endpoint **endpoint);
+
+// Waits until all that was sent has been delivered, runs the callbacks that are left, and frees the
+// endpoint. Unmatched receives end with OFI_MTL_ERR_CLOSED. Whatever the result, the endpoint is gone
+// and every buffer is free; but from within a callback the call is refused and does nothing.
+// No other thread may be using the endpoint. Its channels are still to be released.
+int ofi_mtl_close(struct ofi_mtl_endpoint *endpoint, int64_t timeout_ms);
+
+// Fills in `limits`, whose `size` is set.
+int ofi_mtl_get_limits(const struct ofi_mtl_endpoint *endpoint, struct ofi_mtl_limits *limits);
+
+// Says which transports and matcher were chosen, and why. Like snprintf(), it writes at most `room`
+// bytes and returns the full length.
+int ofi_mtl_describe_setup(const struct ofi_mtl_endpoint *endpoint, char *buffer, size_t room);
+
+// Lists the posted receives, unexpected messages and transfers in flight, for diagnosing a hang.
+// It writes and returns as ofi_mtl_describe_setup() does.
+int ofi_mtl_describe_pending(const struct ofi_mtl_endpoint *endpoint, char *buffer, size_t room);
+
+// Gives the name by which peers know this endpoint.
+int ofi_mtl_get_name(const struct ofi_mtl_endpoint *endpoint, struct ofi_mtl_name *name);
+
+// Gives the bytes that peers need in order to reach this endpoint. `*length` is the room in `buffer`,
+// and is set to the address's length. If that is more, the result is OFI_MTL_ERR_LIMIT.
+int ofi_mtl_get_address(const struct ofi_mtl_endpoint *endpoint, void *buffer, size_t *length);
+
+// Makes the endpoint with this address reachable, and gives its name. `name` may be NULL.
+int ofi_mtl_add_peer(const struct ofi_mtl_endpoint *endpoint,
+                     const void *address,
+                     size_t length,
+                     struct ofi_mtl_name *name);
+
+// Has each peer's address fetched through `directory` when it is first needed. `argument` is passed
+// on, and may be NULL.
+int ofi_mtl_set_directory(const struct ofi_mtl_endpoint *endpoint,
+                          ofi_mtl_directory directory,
+                          void *argument);
+
+// Gives a new handle to the channel of all the job's ranks, on context 0.
+int ofi_mtl_world(const struct ofi_mtl_endpoint *endpoint, struct ofi_mtl_channel **world);
+
+// Makes a channel on a context that the caller chose, without talking to anyone. Its rank `i` is
+// `members[i]`, and this endpoint's messages carry `rank` as their source. Channels with the same
+// context share their messages. For an intercommunicator, `members` is the remote group.
+int ofi_mtl_channel_open(const struct ofi_mtl_endpoint *endpoint,
+                         uint32_t context,
+                         int32_t rank,
+                         const struct ofi_mtl_name *members,
+                         size_t member_count,
+                         struct ofi_mtl_channel **channel);
+
+// Gives a new handle to the same channel, whose blocking calls fail with OFI_MTL_ERR_TIMED_OUT.
+// A receive that times out loses nothing. A send that times out is copied, and is still delivered.
+// A transfer that is under way runs on past the time-out.
+int ofi_mtl_channel_with_timeout(const struct ofi_mtl_channel *channel,
+                                 int64_t timeout_ms,
+                                 struct ofi_mtl_channel **timed);
+
+// Discards the messages that have arrived on the channel's context and were not received, before the
+// context is used again. Their senders complete.
+int ofi_mtl_channel_purge(const struct ofi_mtl_channel *channel);
+
+// Ends this handle, without talking to anyone. Its operations carry on. NULL is ignored.
+void ofi_mtl_channel_release(struct ofi_mtl_channel *channel);
+
+// Returns this process's rank in the channel, or an error code.
+int ofi_mtl_channel_rank(const struct ofi_mtl_channel *channel);
+
+// Returns the number of ranks in the channel, or an error code.
+int ofi_mtl_channel_size(const struct ofi_mtl_channel *channel);
+
+// Gives the name of the endpoint that has `rank` in the channel.
+int ofi_mtl_channel_member(const struct ofi_mtl_channel *channel, int32_t rank, struct ofi_mtl_name *name);
+
+// Returns an OFI_MTL_PEER_* value, or an error code. The first call starts watching the rank, so a
+// death may show only in a later one.
+int ofi_mtl_peer_state(const struct ofi_mtl_channel *channel, int32_t rank);
+
+// Sends, and returns once the buffer may be reused. Above the eager limit that waits for the receive.
+int ofi_mtl_send(const struct ofi_mtl_channel *channel,
+                 int32_t destination,
+                 int64_t tag,
+                 const void *data,
+                 size_t length);
+
+// Sends, and returns only once a receive has matched the message.
+int ofi_mtl_ssend(const struct ofi_mtl_channel *channel,
+                  int32_t destination,
+                  int64_t tag,
+                  const void *data,
+                  size_t length);
+
+// Receives the oldest message with this source and tag. One that is longer than `room` is consumed,
+// and gives OFI_MTL_ERR_TRUNCATED.
+int ofi_mtl_recv(const struct ofi_mtl_channel *channel,
+                 int32_t source,
+                 int64_t tag,
+                 void *buffer,
+                 size_t room,
+                 struct ofi_mtl_status *status);
+
+// Starts a send. The data must stay unchanged until its end has been reported. `completion` may be
+// NULL. If `*request` is set to OFI_MTL_REQUEST_DONE, the send is complete and no callback will run.
+int ofi_mtl_isend(const struct ofi_mtl_channel *channel,
+                  int32_t destination,
+                  int64_t tag,
+                  const void *data,
+                  size_t length,
+                  const struct ofi_mtl_completion *completion,
+                  ofi_mtl_request *request);
+
+// As ofi_mtl_isend(), for a send that ends only once a receive has matched it.
+int ofi_mtl_issend(const struct ofi_mtl_channel *channel,
+                   int32_t destination,
+                   int64_t tag,
+                   const void *data,
+                   size_t length,
+                   const struct ofi_mtl_completion *completion,
+                   ofi_mtl_request *request);
+
+// Starts a receive. The buffer must be left alone until its end has been reported. `completion` may
+// be NULL.
+int ofi_mtl_irecv(const struct ofi_mtl_channel *channel,
+                  int32_t source,
+                  int64_t tag,
+                  void *buffer,
+                  size_t room,
+                  const struct ofi_mtl_completion *completion,
+                  ofi_mtl_request *request);
+
+// Moves operations along without blocking, and runs the callbacks that are due. Returns how many ran,
+// plus one if anything else happened, or an error code.
+int ofi_mtl_progress(const struct ofi_mtl_endpoint *endpoint);
+
+// Blocks until a callback is due, and runs those that are. Returns how many ran, or an error code.
+// That is 0 if the time-out passed, or if another thread ran them.
+int ofi_mtl_progress_wait(const struct ofi_mtl_endpoint *endpoint, int64_t timeout_ms);
+
+// Makes progress, and returns the operation's result, or OFI_MTL_PENDING if it has not ended.
+int ofi_mtl_test(const struct ofi_mtl_endpoint *endpoint,
+                 ofi_mtl_request request,
+                 struct ofi_mtl_status *status);
+
+// Waits for the operation, and returns its result. After OFI_MTL_ERR_TIMED_OUT it carries on, and
+// still has its buffer.
+int ofi_mtl_wait(const struct ofi_mtl_endpoint *endpoint,
+                 ofi_mtl_request request,
+                 int64_t timeout_ms,
+                 struct ofi_mtl_status *status);
+
+// Withdraws a receive that has not matched, and does nothing to any other request. The operation's
+// end is still to be reported: OFI_MTL_ERR_CANCELLED if it was withdrawn, or else as usual.
+int ofi_mtl_cancel(const struct ofi_mtl_endpoint *endpoint, ofi_mtl_request request);
+
+// Waits for a message that a receive would match, and describes it without receiving it.
+int ofi_mtl_probe(const struct ofi_mtl_channel *channel,
+                  int32_t source,
+                  int64_t tag,
+                  struct ofi_mtl_status *status);
+
+// As ofi_mtl_probe(), but returns OFI_MTL_PENDING instead of waiting.
+int ofi_mtl_try_probe(const struct ofi_mtl_channel *channel,
+                      int32_t source,
+                      int64_t tag,
+                      struct ofi_mtl_status *status);
+
+// MPI's matched probe: waits for a message and sets it aside, to be received through `*message`.
+int ofi_mtl_claim(const struct ofi_mtl_channel *channel,
+                  int32_t source,
+                  int64_t tag,
+                  struct ofi_mtl_message **message,
+                  struct ofi_mtl_status *status);
+
+// As ofi_mtl_claim(), but returns OFI_MTL_PENDING instead of waiting.
+int ofi_mtl_try_claim(const struct ofi_mtl_channel *channel,
+                      int32_t source,
+                      int64_t tag,
+                      struct ofi_mtl_message **message,
+                      struct ofi_mtl_status *status);
+
+// Receives a claimed message, and sets `*message` to NULL. After a bad argument the message is kept.
+// To discard it, receive it with no room.
+int ofi_mtl_recv_message(struct ofi_mtl_message **message,
+                         void *buffer,
+                         size_t room,
+                         struct ofi_mtl_status *status);
+
+// As ofi_mtl_recv_message(), but only starts the receive. `completion` may be NULL.
+int ofi_mtl_irecv_message(struct ofi_mtl_message **message,
+                          void *buffer,
+                          size_t room,
+                          const struct ofi_mtl_completion *completion,
+                          ofi_mtl_request *request);
+
+// Returns once every member has called it. Members make this and the calls below in the same order.
+int ofi_mtl_barrier(const struct ofi_mtl_channel *channel);
+
+// Copies `root`'s bytes into every other member's buffer.
+int ofi_mtl_broadcast(const struct ofi_mtl_channel *channel, int32_t root, void *buffer, size_t length);
+
+// Joins every member's `length` bytes, in rank order, into `all`, which has room for them.
+int ofi_mtl_all_gather(const struct ofi_mtl_channel *channel, const void *mine, size_t length, void *all);
+
+// Makes a channel with the same ranks and a message space of its own.
+int ofi_mtl_channel_duplicate(const struct ofi_mtl_channel *channel, struct ofi_mtl_channel **duplicate);
+
+// Makes a channel of the members that pass the same `color`, ranked by `key` and then by their old rank.
+int ofi_mtl_channel_split(const struct ofi_mtl_channel *channel,
+                          uint32_t color,
+                          uint32_t key,
+                          struct ofi_mtl_channel **part);
+
+// Ends a duplicated or split channel, and gives its context back. Unreceived messages are discarded.
+// Whatever the result, the handle is released.
+int ofi_mtl_channel_free(struct ofi_mtl_channel *channel);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* OFI_MTL_H */

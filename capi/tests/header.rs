@@ -1,0 +1,18 @@
+//! The committed header is what cbindgen makes of the source.
+
+use std::path::Path;
+
+#[test]
+fn header_is_current() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let config = cbindgen::Config::from_file(root.join("cbindgen.toml")).unwrap();
+    let builder = cbindgen::Builder::new().with_config(config).with_src(root.join("src/lib.rs"));
+    let mut generated = Vec::new();
+    builder.generate().unwrap().write(&mut generated);
+
+    let path = root.join("include/ofi_mtl.h");
+    if std::env::var_os("OFI_MTL_UPDATE_HEADER").is_some() {
+        std::fs::write(&path, &generated).unwrap();
+    }
+    assert!(std::fs::read(&path).unwrap() == generated, "{} is stale; run `make header`", path.display());
+}
