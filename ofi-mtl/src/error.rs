@@ -40,6 +40,8 @@ pub enum ErrorKind {
     Transport,
     /// This endpoint is closed.
     Closed,
+    /// A call on a window is outside its epoch, or opens one that does not go with one that is open.
+    Epoch,
 }
 
 /// What happened, to which rank, and what to do about it.

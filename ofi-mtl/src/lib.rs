@@ -31,6 +31,7 @@
 //! | look before receiving | [`Channel::probe`], [`Channel::claim`] |
 //! | bound a wait | [`Channel::with_timeout`], [`Request::wait_timeout`] |
 //! | act together | [`Channel::barrier`], [`Channel::all_reduce`], [`Channel::split`] |
+//! | read and update other ranks' memory | [`window`] |
 //! | use threads | [`Endpoint::join_shared`] |
 //! | diagnose a hang | [`Endpoint::snapshot`], [`Config::report_after`] |
 //! | test a program as several processes | [`testing`] |
@@ -80,6 +81,7 @@ pub mod testing;
 mod transport;
 mod wire;
 
+pub use api::window::{self, Window};
 pub use api::{
     Any, Buffer, BufferMut, Channel, Endpoint, Local, Message, Mode, Request, RequestSet, Scope, Shared,
     Ticket, op, raw,

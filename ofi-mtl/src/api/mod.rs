@@ -18,6 +18,7 @@ mod scope;
 mod set;
 mod wait;
 mod watcher;
+pub mod window;
 
 pub use channel::{Any, Channel};
 pub use endpoint::Endpoint;

@@ -26,10 +26,11 @@ pub(super) enum Call {
     Duplicate,
     Split,
     Free,
+    Window,
 }
 
-const CALL_NAMES: [&str; 7] =
-    ["barrier", "broadcast", "all_gather", "all_reduce", "duplicate", "split", "free"];
+const CALL_NAMES: [&str; 8] =
+    ["barrier", "broadcast", "all_gather", "all_reduce", "duplicate", "split", "free", "window"];
 
 /// The faults that a note can carry, with what to say of the rank that they name.
 const FAULTS: [(ErrorKind, &str); 6] = [

@@ -29,6 +29,7 @@ use crate::matching::unexpected::Unexpected;
 use crate::protocol::close::Closing;
 use crate::protocol::piece::Piece;
 pub(crate) use crate::protocol::send::SendMode;
+use crate::protocol::window::Windows;
 use crate::setup::Setup;
 use crate::transport::rail::{Completion, Rail};
 use crate::transport::shm::Inbox;
@@ -81,6 +82,7 @@ pub(crate) struct Engine {
     /// Present under provider matching. The library's own contexts match on the host even then.
     pub(crate) provider: Option<Box<ProviderMatcher>>,
     pub(crate) pieces: Slab<Piece>,
+    pub(crate) windows: Windows,
     pub(crate) credits: Credits,
     pub(crate) closing: Option<Closing>,
     /// Why every new operation is refused.
@@ -125,6 +127,7 @@ impl Engine {
             unexpected: Unexpected::default(),
             provider: provider.map(Box::new),
             pieces: Slab::new(),
+            windows: Windows::default(),
             credits,
             closing: None,
             refusal: None,

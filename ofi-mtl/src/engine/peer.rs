@@ -11,6 +11,7 @@ use crate::link::credit::Account;
 use crate::link::frames::Frames;
 use crate::link::liveness::Health;
 use crate::protocol::receive::Assembly;
+use crate::protocol::window::LaneId;
 use crate::transport::shm::Outlet;
 use crate::wire::card::Card;
 use crate::wire::record::Header;
@@ -110,6 +111,8 @@ pub(crate) struct Peer {
     pub(crate) backlog: VecDeque<RequestId>,
     /// Sends whose bytes go out as `DATA` records.
     pub(crate) streams: VecDeque<RequestId>,
+    /// Its places in windows that have requests or answers waiting.
+    pub(crate) lanes: Vec<LaneId>,
     /// Receives with bytes that have not been asked for.
     pub(crate) pulls: VecDeque<RequestId>,
     pub(crate) unissued_pieces: VecDeque<u32>,
@@ -178,6 +181,7 @@ impl Peers {
             control: VecDeque::new(),
             backlog: VecDeque::new(),
             streams: VecDeque::new(),
+            lanes: Vec::new(),
             pulls: VecDeque::new(),
             unissued_pieces: VecDeque::new(),
             pieces_awaited: 0,

@@ -50,7 +50,7 @@ pub(crate) struct Frames {
 }
 
 impl Frames {
-    pub(super) fn has_output(&self) -> bool {
+    pub(crate) fn has_output(&self) -> bool {
         self.staged.is_some() || self.sent < self.retained.len() || self.report_now
     }
 

@@ -348,6 +348,7 @@ impl Engine {
     /// No new message will come from this peer, so receives that name it and have not matched end.
     pub(crate) fn stop_expecting(&mut self, peer: PeerId, error: Error) {
         let error = self.peers[peer].health.silence.get_or_insert(error).clone();
+        self.windows_lose_peer(peer, &error);
         for id in self.requests.ids() {
             if self.requests[id].peer == peer {
                 self.withdraw(id, error.clone());

@@ -66,6 +66,7 @@ impl Engine {
         }
         moved |= self.pump_backlog(peer);
         moved |= self.pump_streams(peer);
+        moved |= !self.peers[peer].lanes.is_empty() && self.pump_lanes(peer);
         if self.peers[peer].frames.is_some() {
             moved |= self.pump_pieces(peer);
             moved |= self.pump_frames(peer);
@@ -86,6 +87,7 @@ impl Engine {
         !(peer.control.is_empty()
             && peer.backlog.is_empty()
             && peer.streams.is_empty()
+            && peer.lanes.is_empty()
             && peer.unissued_pieces.is_empty())
             || peer.frames.as_ref().is_some_and(|frames| frames.has_output())
     }

@@ -120,6 +120,7 @@ impl Engine {
         self.unexpected = Default::default();
         self.credits.forget_starved();
         let error = self.check_open().err().unwrap_or_else(endpoint_closed);
+        self.break_windows(&error);
         for id in self.requests.ids() {
             if !matches!(self.requests[id].work, Work::Free { .. } | Work::Done) {
                 self.finish_with(id, error.clone());

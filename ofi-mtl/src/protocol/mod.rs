@@ -6,6 +6,7 @@ mod probe;
 pub(crate) mod receive;
 pub(crate) mod rendezvous;
 pub(crate) mod send;
+pub(crate) mod window;
 
 use crate::engine::{Engine, PeerId};
 use crate::matching::Key;
@@ -53,6 +54,7 @@ impl Engine {
             kind::WANT_CREDIT => self.on_want_credit(peer, first),
             kind::CLOSING => self.on_closing(peer),
             kind::GOODBYE => self.on_goodbye(peer),
+            kind::WINDOW_REQUEST..=kind::WINDOW_LEFT => self.on_window_record(peer, header, body)?,
             _ => return None,
         }
         Some(())

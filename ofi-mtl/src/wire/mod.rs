@@ -2,6 +2,7 @@
 
 pub(crate) mod card;
 pub(crate) mod record;
+pub(crate) mod window;
 
 #[cfg(target_endian = "big")]
 compile_error!("the wire format is little-endian, and is read in place");

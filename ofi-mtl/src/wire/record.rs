@@ -42,6 +42,16 @@ pub(crate) mod kind {
     pub(crate) const CLOSING: u8 = 17;
     /// The sender will send nothing more.
     pub(crate) const GOODBYE: u8 = 18;
+    /// Window, rank, fence; a `window::Request`, then its operands.
+    pub(crate) const WINDOW_REQUEST: u8 = 32;
+    /// Window, rank; the next bytes of the oldest answer.
+    pub(crate) const WINDOW_ANSWER: u8 = 33;
+    /// Window, rank; a `window::Fault` in place of the oldest answer, since the lock cannot be had.
+    pub(crate) const WINDOW_REFUSAL: u8 = 34;
+    /// Window, rank: the sender has posted for the receiver.
+    pub(crate) const WINDOW_POST: u8 = 35;
+    /// Window, rank; a `window::Fault`. The sender takes no more part.
+    pub(crate) const WINDOW_LEFT: u8 = 36;
 }
 
 pub(crate) const HEADER_BYTES: usize = 16;

@@ -23,7 +23,7 @@ fn inode(stat: Stat) -> [u64; 2] {
 }
 
 impl OpenFile {
-    fn of(file: BorrowedFd<'_>) -> io::Result<Self> {
+    pub(super) fn of(file: BorrowedFd<'_>) -> io::Result<Self> {
         Ok(Self { descriptor: file.as_raw_fd() as u64, inode: inode(rustix::fs::fstat(file)?) })
     }
 

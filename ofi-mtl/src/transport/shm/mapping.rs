@@ -1,4 +1,4 @@
-//! Views of a segment. All of shared memory's `unsafe` is here.
+//! Views of a segment. All of the rings' `unsafe` is here.
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -46,8 +46,8 @@ pub(super) struct Control {
     pub(super) refused: Word,
 }
 
-struct Mapping {
-    start: NonNull<u8>,
+pub(super) struct Mapping {
+    pub(super) start: NonNull<u8>,
     len: usize,
 }
 
@@ -55,14 +55,14 @@ struct Mapping {
 unsafe impl Send for Mapping {}
 
 impl Mapping {
-    fn reserve(len: u64) -> io::Result<Self> {
+    pub(super) fn reserve(len: u64) -> io::Result<Self> {
         let len = len as usize;
         // SAFETY: the kernel picks a range that nothing else uses.
         let start = unsafe { mmap_anonymous(null_mut(), len, ProtFlags::empty(), MapFlags::PRIVATE) }?;
         Ok(Self { start: NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?, len })
     }
 
-    fn place(&self, at: u64, len: u64, file: BorrowedFd<'_>, offset: u64) -> io::Result<()> {
+    pub(super) fn place(&self, at: u64, len: u64, file: BorrowedFd<'_>, offset: u64) -> io::Result<()> {
         assert!(at + len <= self.len as u64);
         let start = self.start.as_ptr().wrapping_add(at as usize).cast();
         // SAFETY: the range lies in this reservation, to which nothing refers yet.

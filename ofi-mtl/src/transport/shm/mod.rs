@@ -6,10 +6,12 @@ mod inbox;
 mod mapping;
 mod outlet;
 mod ring;
+mod window;
 
 pub(crate) use address::InboxAddress;
 pub(crate) use inbox::{Inbox, UNKNOWN_WRITER};
 pub(crate) use outlet::{AttachError, Outlet};
+pub(crate) use window::{WindowFile, WindowMemory};
 
 use mapping::PAGE;
 

@@ -1,0 +1,48 @@
+//! The collective call that makes a window, on all members or on none.
+
+use bytemuck::Zeroable;
+
+use super::raw::RawWindow;
+use crate::api::channel::Channel;
+use crate::api::mode::Mode;
+use crate::api::round::{Call, Round};
+use crate::protocol::window::Share;
+use crate::{Error, ErrorKind, Result};
+
+impl<M: Mode> RawWindow<M> {
+    /// As [`Channel::window`].
+    pub fn allocate(channel: &Channel<M>, bytes: usize) -> Result<Self> {
+        let mut round = Round::begin(channel, Call::Window, 0, 0)?;
+        let created = round
+            .result()
+            .and_then(|()| channel.enter(|state, group| state.engine.window_create(group, bytes)));
+        let shares = round.all_gather(&[created.as_ref().map_or(Share::zeroed(), |&(_, share)| share)]);
+        let window = created.map(|(id, _)| Self::new(channel, id));
+        let window = all_succeeded(channel, &mut round, window, ErrorKind::Limit, "have its memory");
+        let window = window.and_then(|window| {
+            channel.enter(|state, group| state.engine.window_join(window.id, group, &shares)).map(|()| window)
+        });
+        let window = all_succeeded(channel, &mut round, window, ErrorKind::Transport, "reach the others")?;
+        window.hub.peek(|state| state.engine.window_joined(window.id));
+        Ok(window)
+    }
+}
+
+/// `own`, unless another member has failed to do `what`.
+fn all_succeeded<M: Mode, T>(
+    channel: &Channel<M>,
+    round: &mut Round<'_, M>,
+    own: Result<T>,
+    kind: ErrorKind,
+    what: &str,
+) -> Result<T> {
+    let mut failed = [if own.is_ok() { u32::MAX } else { channel.rank() as u32 }];
+    round.all_reduce(&mut failed, u32::min);
+    let value = round.result().and(own)?;
+    if failed == [u32::MAX] {
+        return Ok(value);
+    }
+    let culprit = channel.member(failed[0] as usize)?;
+    let text = format!("no window was made, since {culprit} could not {what}; see the error on that rank");
+    Err(Error::new(kind, text).with_rank(culprit.rank))
+}

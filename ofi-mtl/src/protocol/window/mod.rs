@@ -1,0 +1,262 @@
+//! Windows: memory that other ranks read and update.
+//!
+//! A member on this host is *direct*: its memory is mapped here, and is reached by loads, stores and
+//! atomics. Any other is reached by a *lane*, an ordered stream of requests and answers in its link.
+//!
+//! No step blocks. A call that has to wait is begun once and then polled, and a poll gives `true`
+//! when it is over. Whoever stops polling early, at an error too, calls `window_give_up`.
+
+mod access;
+mod element;
+mod fault;
+mod fence;
+mod lane;
+mod life;
+mod lock;
+mod origin;
+mod pscw;
+mod target;
+mod ticket;
+
+use std::ops::{Index, IndexMut, Range};
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use slab::Slab;
+
+pub(crate) use access::{Action, Transfer};
+pub use element::{Element, Operation};
+pub use fence::Assertions;
+pub(crate) use lane::LaneId;
+pub(crate) use life::Share;
+pub use lock::Lock;
+
+use crate::engine::{Engine, NO_PEER, PeerId};
+use crate::transport::shm::WindowMemory;
+use crate::{Error, ErrorKind, Result};
+
+const MAX_WINDOWS: usize = 4096;
+/// The most calls that are served from memory between two that make progress.
+const LONGEST_STRIDE: u32 = 256;
+
+/// A place in the table, below a serial number that tells its successive windows apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct WindowId(u32);
+
+impl WindowId {
+    #[inline(always)]
+    fn key(self) -> usize {
+        self.0 as usize % MAX_WINDOWS
+    }
+}
+
+/// The access epoch that this rank has open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Access {
+    None,
+    /// After a fence. It becomes an epoch with the first operation.
+    Fence,
+    /// Inside a fence.
+    Fencing,
+    Started,
+    /// On this many targets.
+    Locks(usize),
+    /// The targets below `taken` are locked.
+    AllLocked {
+        lock: Lock,
+        taken: usize,
+    },
+}
+
+/// Where a target stands in an epoch that names it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Stance {
+    #[default]
+    Outside,
+    Opening,
+    Open,
+    Closing,
+}
+
+#[derive(Default)]
+struct Member {
+    /// Present if it is direct.
+    memory: Option<WindowMemory>,
+    size: usize,
+    stance: Stance,
+    /// Why it takes no more part.
+    gone: Option<Error>,
+    /// `NO_PEER` for this rank itself.
+    peer: PeerId,
+    /// Its own id for the window.
+    id: u32,
+    claim: lock::Claim,
+    posts: pscw::Counts,
+    outbound: origin::Outbound,
+    inbound: target::Inbound,
+    /// Whether its peer's link pumps this lane.
+    listed: bool,
+}
+
+pub(crate) struct Window {
+    id: WindowId,
+    rank: usize,
+    members: Vec<Member>,
+    /// The other ranks, by how they are reached.
+    direct: Vec<usize>,
+    remote: Vec<usize>,
+    /// Open until every member has mapped it.
+    file: Option<OwnedFd>,
+    /// Why this rank takes no more part. Every member is then gone too.
+    broken: Option<Error>,
+
+    access: Access,
+    /// Whether there was an operation since the last fence, and a plain store since the last flush.
+    used: bool,
+    stored: bool,
+    fences: fence::Fences,
+    /// The targets of `Access::Started`, and the origins of an open exposure epoch.
+    targets: Vec<usize>,
+    origins: Option<Vec<usize>>,
+
+    /// Calls left until one makes progress, how many that was, and the tick at which it last did.
+    countdown: u32,
+    stride: u32,
+    tick: Duration,
+}
+
+#[derive(Default)]
+pub(crate) struct Windows {
+    all: Slab<Window>,
+    serial: u32,
+}
+
+impl Windows {
+    /// For an id from a peer or a queue, which may have outlived its window.
+    fn live(&mut self, id: WindowId) -> Option<&mut Window> {
+        self.all.get_mut(id.key()).filter(|window| window.id == id && window.broken.is_none())
+    }
+
+    fn ids(&self) -> Vec<WindowId> {
+        self.all.iter().map(|(_, window)| window.id).collect()
+    }
+}
+
+impl Index<WindowId> for Windows {
+    type Output = Window;
+    #[inline(always)]
+    fn index(&self, id: WindowId) -> &Window {
+        &self.all[id.key()]
+    }
+}
+
+impl IndexMut<WindowId> for Windows {
+    #[inline(always)]
+    fn index_mut(&mut self, id: WindowId) -> &mut Window {
+        &mut self.all[id.key()]
+    }
+}
+
+impl Window {
+    #[inline(always)]
+    fn check_sound(&self) -> Result<()> {
+        self.broken.clone().map_or(Ok(()), Err)
+    }
+
+    fn member(&self, rank: usize) -> Result<&Member> {
+        self.members.get(rank).ok_or_else(|| {
+            let size = self.members.len();
+            let text = format!("there is no rank {rank} in this window; use a rank below its size, {size}");
+            Error::new(ErrorKind::InvalidArgument, text)
+        })
+    }
+
+    /// The memory of this rank or of a direct one.
+    #[inline(always)]
+    fn memory(&self, rank: usize) -> &WindowMemory {
+        self.members[rank].memory.as_ref().expect("the member is direct")
+    }
+
+    fn is_direct(&self, rank: usize) -> bool {
+        self.members[rank].memory.is_some()
+    }
+
+    /// One rank, or all.
+    fn ranks(&self, only: Option<usize>) -> Range<usize> {
+        only.map_or(0..self.members.len(), |rank| rank..rank + 1)
+    }
+
+    /// Whether an access epoch may begin. A fence that no operation followed began none.
+    fn is_between_epochs(&self) -> bool {
+        self.access == Access::None || self.access == Access::Fence && !self.used
+    }
+
+    #[cold]
+    fn epoch_is_open(&self, call: &str) -> Error {
+        let (epoch, remedy) = match self.access {
+            Access::Fence | Access::Fencing => ("a fence epoch", "a fence"),
+            Access::Started => ("an epoch from `start`", "`complete`"),
+            Access::Locks(_) | Access::AllLocked { .. } => ("a lock epoch", "an unlock"),
+            Access::None => ("an epoch from `post`", "`wait`"),
+        };
+        misplaced(format!("`{call}` cannot be called while {epoch} is open; end that with {remedy} first"))
+    }
+}
+
+#[cold]
+fn misplaced(text: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Epoch, text)
+}
+
+impl Engine {
+    pub(crate) fn window_size(&self, id: WindowId, rank: usize) -> Result<usize> {
+        Ok(self.windows[id].member(rank)?.size)
+    }
+
+    /// Notes that something waits for this member. An error if it is gone.
+    #[inline]
+    fn await_member(&mut self, id: WindowId, rank: usize) -> Result<()> {
+        let member = &self.windows[id].members[rank];
+        member.gone.clone().map_or(Ok(()), Err)?;
+        if member.peer != NO_PEER {
+            self.peers[member.peer].health.awaited = true;
+        }
+        Ok(())
+    }
+
+    /// Follows a change to a word that this member may be waiting on.
+    #[inline]
+    fn wake_member(&self, id: WindowId, rank: usize) {
+        let member = &self.windows[id].members[rank];
+        if member.gone.is_none() && member.peer != NO_PEER {
+            self.wake(member.peer);
+        }
+    }
+
+    /// Counts a call that did not wait. A loop of such calls must still serve other hosts' requests
+    /// and notice a death.
+    #[inline(always)]
+    fn count_window_call(&mut self, id: WindowId) {
+        let window = &mut self.windows[id];
+        window.countdown -= 1;
+        if window.countdown == 0 {
+            self.progress_in_passing(id);
+        }
+    }
+
+    /// The stride starts afresh at every tick, so that it stays short in a slow loop.
+    #[cold]
+    #[inline(never)]
+    fn progress_in_passing(&mut self, id: WindowId) {
+        self.progress();
+        let (now, window) = (self.timers.now, &mut self.windows[id]);
+        let has_ticked = std::mem::replace(&mut window.tick, now) != now;
+        window.stride = if has_ticked { 1 } else { LONGEST_STRIDE.min(2 * window.stride) };
+        window.countdown = window.stride;
+        if has_ticked {
+            for index in 0..window.direct.len() {
+                let _ = self.await_member(id, self.windows[id].direct[index]);
+            }
+        }
+    }
+}
