@@ -73,6 +73,14 @@ fn on_provider(config: &Config, place: Place, rail: &Opened, setup: &mut Setup) 
             .map_err(|error| error.to_string())
     };
     let layout = match config.layout {
+        asked if rail.misorders_directed => {
+            if asked == LayoutChoice::SourceInData {
+                setup
+                    .reasons
+                    .push("in place of source-in-data, which this provider matches out of order".into());
+            }
+            fit(Family::SourceInTag)?
+        }
         LayoutChoice::SourceInTag => fit(Family::SourceInTag)?,
         LayoutChoice::SourceInData => fit(Family::SourceInData)?,
         LayoutChoice::Auto => {

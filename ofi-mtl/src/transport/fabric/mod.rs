@@ -43,6 +43,8 @@ pub(crate) struct Opened {
     pub(crate) matches_well: bool,
     /// Whether the CQ data is unfit to carry the source beside a transfer's id.
     pub(crate) needs_source_in_tag: bool,
+    /// Whether directed receives break MPI's order.
+    pub(crate) misorders_directed: bool,
     /// A longer send is known to complete only once it is matched, so provider matching gains nothing
     /// from a higher eager limit.
     pub(crate) max_eager_size: usize,
@@ -58,6 +60,7 @@ pub(crate) fn open(want: &Want) -> Result<Opened> {
     Ok(Opened {
         max_eager_size: eager_size
             .map_or(offer.limits.max_msg_size, |(_, size)| size.min(offer.limits.max_msg_size)),
+        misorders_directed: offer.library().version() >= site.quirks().misorders_directed_since,
         rail: Box::new(rail::FabricRail::open(offer)?),
         matches_well: site.quirks().matches_well,
         needs_source_in_tag: site.quirks().needs_source_in_tag,

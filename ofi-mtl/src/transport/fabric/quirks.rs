@@ -10,6 +10,8 @@ pub(super) struct Quirks {
     pub(super) matches_well: bool,
     /// `FI_DIRECTED_RECV` takes all of the CQ data for the source, so it is never asked for.
     pub(super) needs_source_in_tag: bool,
+    /// From this version on, a receive that names its sender overtakes an older one that does not.
+    pub(super) misorders_directed_since: Version,
     pub(super) one_host_only: bool,
     /// A ceiling on what `mem_tag_format` claims.
     pub(super) tag_bits: u32,
@@ -40,6 +42,8 @@ pub(super) struct Quirks {
 type Version = (u32, u32);
 const ALWAYS: Version = (0, 0);
 const NEVER: Version = (u32::MAX, 0);
+/// Since then, the matcher that efa, rxm and shm share misreads the age of a wildcard receive.
+const SHARED_MATCHER_BROKE: Version = (2, 3);
 
 /// For a provider with no row.
 const UNKNOWN: Quirks = Quirks {
@@ -47,6 +51,7 @@ const UNKNOWN: Quirks = Quirks {
     automatic: false,
     matches_well: false,
     needs_source_in_tag: false,
+    misorders_directed_since: NEVER,
     one_host_only: false,
     tag_bits: 64,
     unbounded_receives_since: NEVER,
@@ -67,6 +72,7 @@ const RXM: Quirks = Quirks {
     wait_fd: true,
     unbounded_receives_since: (2, 0),
     eager_size_before: Some(((2, 0), 16 << 10)),
+    misorders_directed_since: SHARED_MATCHER_BROKE,
     ..SOFTWARE
 };
 
@@ -76,7 +82,7 @@ const ANY_NUMBER: &str = "2147483647";
 /// Fastest first.
 pub(super) static TABLE: [Quirks; 14] = [
     Quirks { name: "cxi", matches_well: true, tag_bits: 48, ..ADAPTER },
-    Quirks { name: "efa", ..ADAPTER },
+    Quirks { name: "efa", misorders_directed_since: SHARED_MATCHER_BROKE, ..ADAPTER },
     Quirks { name: "opx", matches_well: true, needs_source_in_tag: true, ..ADAPTER },
     Quirks {
         name: "psm2",
@@ -144,6 +150,7 @@ pub(super) static TABLE: [Quirks; 14] = [
         one_host_only: true,
         unbounded_receives_since: (2, 0),
         peek_since: (2, 0),
+        misorders_directed_since: SHARED_MATCHER_BROKE,
         ..UNKNOWN
     },
     Quirks {
