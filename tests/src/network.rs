@@ -98,7 +98,8 @@ impl Network {
     /// The words that run a command on `host`, for [`Ranks::wrap`](testing::Ranks::wrap).
     pub fn enter(&self, host: usize) -> Vec<String> {
         let prefix = self.namespaces.get(host).map(Namespace::prefix).unwrap_or_default();
-        prefix.split_whitespace().map(String::from).collect()
+        let unset = crate::route::INTERFACES.into_iter().flat_map(|name| ["-u", name]);
+        prefix.split_whitespace().chain(["env"]).chain(unset).map(String::from).collect()
     }
 
     /// As [`run`], on `host`.

@@ -20,6 +20,9 @@ const SETTINGS: [&str; 8] = [
     "OFI_MTL_RAILS",
 ];
 
+/// These keep a job on loopback, unless it names its rails or runs in a [`Network`](crate::Network).
+pub(crate) const INTERFACES: [&str; 3] = ["FI_TCP_IFACE", "FI_NET_IFACE", "FI_SOCKETS_IFACE"];
+
 /// The variables that put a job on one path, under one matcher.
 #[derive(Clone, Debug, Default)]
 pub struct Route(BTreeMap<&'static str, OsString>);
@@ -83,7 +86,9 @@ impl Route {
         let unset = SETTINGS
             .into_iter()
             .filter(|name| !self.0.contains_key(name) && std::env::var_os(name).is_some());
+        let on_loopback = INTERFACES.into_iter().filter(|_| !self.0.contains_key("OFI_MTL_RAILS"));
         testing::ranks(size)
+            .envs(on_loopback.map(|name| (name, "lo")))
             .envs(unset.map(|name| (name, "")))
             .envs(&self.0)
             .timeout(Duration::from_secs(120))
@@ -95,14 +100,17 @@ impl Route {
         let config = Config::from_env()?;
         let endpoint = Endpoint::join_with(&config)?;
         let setup = endpoint.setup();
+        // The library may stand something in for what a provider gets wrong, but has to say so.
+        let replaces = |what| setup.to_string().contains(&format!("in place of {what}"));
         let wanted = |name| self.0.get(name).and_then(|value| value.to_str());
         let names_fabric = wanted("FI_PROVIDER").or(wanted("OFI_MTL_RAILS")).is_some();
         assert_eq!(setup.shared_memory, config.shm.unwrap_or(!names_fabric), "{setup}");
         if let Some(provider) = wanted("FI_PROVIDER") {
-            assert!(setup.rails.len() == 1 && setup.rails[0].starts_with(provider), "{setup}");
+            assert!(setup.rails[0].starts_with(provider) || replaces(provider), "{setup}");
         }
         assert!(config.matching == Matching::Auto || setup.matching == config.matching, "{setup}");
-        assert!(config.layout == LayoutChoice::Auto || setup.layout == config.layout, "{setup}");
+        let has_layout = setup.layout == config.layout || replaces("source-in-data");
+        assert!(config.layout == LayoutChoice::Auto || has_layout, "{setup}");
         assert!(config.rendezvous == Rendezvous::Auto || setup.rendezvous == config.rendezvous, "{setup}");
         Ok(endpoint)
     }

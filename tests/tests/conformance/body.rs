@@ -1,0 +1,134 @@
+//! Runs cases in a job, and gives them their vocabulary.
+
+use std::time::Instant;
+
+use ofi_mtl::testing::{Outcome, Ranks};
+use ofi_mtl::{Any, Channel, Endpoint, Matching, Path, Request, Status};
+use ofi_mtl_tests::{Network, Route, payload};
+
+/// What follows every receive buffer's message, and must stay untouched.
+pub(crate) const GUARD: usize = 64;
+/// Past every eager limit that is tested.
+pub(crate) const LARGE: usize = (1 << 20) + 9;
+
+/// A case has its name, and runs on every rank of a job of three or more.
+pub(crate) type Case = (&'static str, fn(&Job) -> Outcome);
+
+macro_rules! cases {
+    ($($case:path),* $(,)?) => { &[$((stringify!($case), $case as fn(&_) -> _)),*] };
+}
+pub(crate) use cases;
+
+pub(crate) struct Job {
+    pub(crate) endpoint: Endpoint,
+    pub(crate) world: Channel,
+    pub(crate) rank: usize,
+}
+
+impl Job {
+    pub(crate) fn new(endpoint: Endpoint) -> Self {
+        Self { world: endpoint.world(), rank: endpoint.rank(), endpoint }
+    }
+
+    pub(crate) fn provider_matches(&self) -> bool {
+        self.endpoint.setup().matching == Matching::Provider
+    }
+
+    /// One size for each protocol.
+    pub(crate) fn kinds(&self) -> [usize; 5] {
+        [0, 8, 3000, 40_000, 70_000.max(self.endpoint.limits().eager_limit + 1)]
+    }
+
+    pub(crate) fn send(&self, to: usize, tag: i32, seed: u64, len: usize) -> ofi_mtl::Result<()> {
+        self.world.send(to, tag, &payload::make(seed, len))
+    }
+
+    pub(crate) fn isend(&self, to: usize, tag: i32, seed: u64, len: usize) -> Request<Vec<u8>> {
+        self.world.isend(to, tag, payload::make(seed, len))
+    }
+
+    pub(crate) fn irecv(
+        &self,
+        from: impl Into<Option<usize>>,
+        tag: impl Into<Option<i32>>,
+        len: usize,
+    ) -> Request<Vec<u8>> {
+        self.world.irecv(from, tag, payload::blank(len + GUARD))
+    }
+
+    /// Receives by name, and checks everything.
+    #[track_caller]
+    pub(crate) fn expect(&self, from: usize, tag: i32, seed: u64, len: usize) {
+        let mut buffer = payload::blank(len + GUARD);
+        let result = self.world.recv(from, tag, &mut buffer);
+        check((result, buffer), (from, tag, len), seed);
+    }
+
+    /// Returns once what the ranks have started has had its chance to arrive.
+    pub(crate) fn settle(&self) -> ofi_mtl::Result<()> {
+        self.world.barrier()?;
+        self.world.barrier()
+    }
+
+    /// Runs the cases, each of which must leave nothing behind, and closes the endpoint.
+    /// `OFI_MTL_TEST_CASE` picks those whose names contain it.
+    pub(crate) fn run(self, cases: &[Case]) -> Outcome {
+        let wanted = std::env::var("OFI_MTL_TEST_CASE").unwrap_or_default();
+        let start = Instant::now();
+        for (name, case) in cases.iter().filter(|(name, _)| name.contains(&wanted)) {
+            eprintln!("{:7.3} s: {name}", start.elapsed().as_secs_f64());
+            case(&self).map_err(|error| format!("{name} failed: {error}"))?;
+            self.world.barrier()?;
+            assert_eq!(self.world.try_probe(Any, Any)?, None, "{name} left a message");
+            assert_eq!(self.endpoint.snapshot().posted_receives(), 0, "{name} left a receive");
+            self.world.barrier()?;
+        }
+        Ok(self.endpoint.close()?)
+    }
+}
+
+pub(crate) fn envelope(status: Status) -> (usize, i32, usize) {
+    (status.source(), status.tag(), status.bytes())
+}
+
+/// Checks a finished receive's source, tag and length, its bytes, and the rest of its buffer.
+#[track_caller]
+pub(crate) fn check(
+    (result, buffer): (ofi_mtl::Result<Status>, Vec<u8>),
+    expected: (usize, i32, usize),
+    seed: u64,
+) {
+    assert_eq!(envelope(result.unwrap()), expected);
+    payload::verify(seed, &buffer[..expected.2]);
+    payload::verify_blank(&buffer[expected.2..]);
+}
+
+pub(crate) fn finish(sends: impl IntoIterator<Item = Request<Vec<u8>>>) -> ofi_mtl::Result<()> {
+    // All are started before the first is waited for.
+    let sends: Vec<_> = sends.into_iter().collect();
+    sends.into_iter().try_for_each(|send| send.wait().0.map(drop))
+}
+
+/// A job whose ranks list what they wait for if they hang.
+pub(crate) fn ranks<'a>(route: &Route, size: usize) -> Ranks<'a> {
+    route.ranks(size).env("OFI_MTL_REPORT_AFTER", "20s")
+}
+
+/// Runs the cases as three ranks on one host.
+#[track_caller]
+pub(crate) fn conform(route: &Route, cases: &[Case]) {
+    ranks(route, 3).run(|| Job::new(route.join_on_one_host()?).run(cases));
+}
+
+/// Runs the cases with rank `i` on `hosts[i]`. Ranks on one host must share memory.
+#[track_caller]
+pub(crate) fn across(network: &Network, hosts: &[usize], route: &Route, cases: &[Case]) {
+    ranks(route, hosts.len()).wrap(|rank| network.enter(hosts[rank])).run(|| {
+        let job = Job::new(route.join()?);
+        for rank in (0..hosts.len()).filter(|&rank| rank != job.rank) {
+            let path = if hosts[rank] == hosts[job.rank] { Path::SharedMemory } else { Path::Fabric };
+            assert_eq!(job.world.path(rank)?, path, "the path to rank {rank}");
+        }
+        job.run(cases)
+    });
+}
