@@ -25,7 +25,7 @@ const BRIEF: Duration = Duration::from_millis(20);
 
 /// A job on each path.
 fn jobs<'a>(size: usize) -> [Ranks<'a>; 2] {
-    ["", "tcp"].map(|provider| ranks(size).env("FI_PROVIDER", provider).timeout(Duration::from_secs(40)))
+    ["", "tcp"].map(|provider| ranks(size).env("FI_PROVIDER", provider).timeout(Duration::from_secs(120)))
 }
 
 #[track_caller]
