@@ -148,12 +148,8 @@ impl Engine {
             _ => (SendKind::Plain, Stage::Ended),
         };
         if kind != SendKind::Plain && ticket.is_none() {
-            if self.peers[peer].tickets.vacant_key() as u64 > max_ticket
-                || kind == SendKind::Rts && !self.write_offer(peer, id, Header::new(kind::OFFER, [0; 3]))
-            {
-                return false;
-            }
-            self.issue_ticket(peer, id, Stage::Queued);
+            if self.peers[peer].tickets.vacant_key() as u64 > max_ticket { return false; }
+ if kind == SendKind::Sync { self.issue_ticket(peer, id); } else if !self.write_offer(peer, id, Header::new(kind::OFFER, [0; 3])) { return false; }
         }
         if kind == SendKind::Rts {
             source = Source::EMPTY;

@@ -48,21 +48,28 @@ pub(crate) struct Terms {
 }
 
 impl Engine {
+    fn inline_bytes(&self, peer: PeerId) -> usize {
+        INLINE_BYTES.min(self.peers[peer].record_payload)
+    }
+
     pub(super) fn start_rendezvous(&mut self, peer: PeerId, id: RequestId) -> bool {
         let header = self.outgoing(id).key.header(kind::RTS);
         let written = self.write_offer(peer, id, header);
         if written {
-            self.issue_ticket(peer, id, Stage::Offered);
+            self.outgoing(id).stage = Stage::Offered;
         }
         written
     }
 
-    /// Offers the send under the peer's next ticket, which the caller then issues.
+    /// Offers the send under a new ticket, unless the link is full.
     pub(crate) fn write_offer(&mut self, peer: PeerId, id: RequestId, header: Header) -> bool {
         let source = self.outgoing(id).source;
-        let offer = Offer { len: source.len() as u64, ticket: self.peers[peer].tickets.vacant_key() as u64 };
+        let offer = Offer { len: source.len() as u64, ticket: self.issue_ticket(peer, id).into() };
         let mut keys = Vec::new();
-        if self.policy.remote_read && source.len() > INLINE_BYTES && self.peers[peer].outlet.is_none() {
+        if self.policy.remote_read
+            && source.len() > self.inline_bytes(peer)
+            && self.peers[peer].outlet.is_none()
+        {
             // If memory cannot be registered, the receiver asks for the bytes instead.
             for (registration, key) in
                 self.fabric.rails.iter_mut().map_while(|rail| rail.port.register(source).ok())
@@ -88,8 +95,7 @@ impl Engine {
                 offer.len,
                 offer.ticket
             );
-        } else {
-            self.revoke_offer(id);
+        } else { self.return_ticket(peer, id); self.revoke_offer(id);
         }
         written
     }
@@ -140,7 +146,7 @@ impl Engine {
         }
         let inline = self.peers[peer].outlet.is_some()
             || self.peers[peer].health.writes_to_inbox
-            || (accepted <= INLINE_BYTES && self.provider.is_none());
+            || (accepted <= self.inline_bytes(peer) && self.provider.is_none());
         self.requests[id].work = Work::Receiving(Incoming::new(sink, accepted, (!inline).then_some(ticket)));
         if self.fail_if_severed(id) {
         } else if inline {

@@ -181,7 +181,7 @@ impl Engine {
             Spend::Granted => {}
         }
         let (kind, prefix) = match () {
-            _ if synchronous => (kind::SYNC, Some(self.peers[peer].tickets.vacant_key() as u64)),
+            _ if synchronous => (kind::SYNC, Some(self.issue_ticket(peer, id).into())),
             _ if len > piece => (kind::LONG, Some(len as u64)),
             _ => (kind::EAGER, None),
         };
@@ -189,13 +189,11 @@ impl Engine {
             peer,
             key.header(kind),
             bytemuck::cast_slice(prefix.as_slice()),
-            source.part(0, piece).bytes(),
-        ) {
-            return false;
+            source.part(0, piece).bytes(), ) { self.return_ticket(peer, id); return false;
         }
         self.peers[peer].account.credit -= cost(len);
         if synchronous {
-            self.issue_ticket(peer, id, Stage::AwaitingAck);
+            self.outgoing(id).stage = Stage::AwaitingAck;
             return true;
         }
         let outgoing = self.outgoing(id);
@@ -225,11 +223,17 @@ impl Engine {
         true
     }
 
-    /// Gives the send the ticket that `vacant_key` foretold.
-    pub(crate) fn issue_ticket(&mut self, peer: PeerId, id: RequestId, stage: Stage) {
+    /// Taken before the record that names it is written, since writing may end sends and free theirs.
+    pub(crate) fn issue_ticket(&mut self, peer: PeerId, id: RequestId) -> u32 {
         let ticket = self.peers[peer].tickets.insert(id) as u32;
-        let outgoing = self.outgoing(id);
-        (outgoing.ticket, outgoing.stage) = (Some(ticket), stage);
+        *self.outgoing(id).ticket.insert(ticket)
+    }
+
+    #[inline]
+    pub(super) fn return_ticket(&mut self, peer: PeerId, id: RequestId) {
+        if let Some(ticket) = self.outgoing(id).ticket.take() {
+            self.peers[peer].tickets.remove(ticket as usize);
+        }
     }
 
     /// The send that a reply is about, if it is at one of these stages.
@@ -247,9 +251,7 @@ impl Engine {
         let (peer, outgoing) = (self.requests[id].peer, self.outgoing(id));
         outgoing.stage = Stage::Ended;
         let released = outgoing.pieces == 0 && outgoing.operation.is_none();
-        if let Some(ticket) = outgoing.ticket.take() {
-            self.peers[peer].tickets.remove(ticket as usize);
-        }
+        self.return_ticket(peer, id);
         if self.requests[id].extra.is_some() {
             self.revoke_offer(id);
         }
