@@ -4,6 +4,7 @@
 
 use std::time::Duration;
 
+use super::rails::OVERDUE;
 use crate::engine::{Engine, Group, NO_PEER, PeerId, PeerName, PeerState, Work};
 use crate::log::log;
 use crate::transport::shm::Ending;
@@ -31,7 +32,8 @@ pub(crate) struct Health {
     vanished: Option<Duration>,
     /// A provider's error, its time, and whether something was lost with it.
     suspicion: Option<(Error, Duration, bool)>,
-    unreachable_since: Option<Duration>,
+    /// The time at which no rail reached it any more, and the attention when that was last so.
+ outage: Option<(Duration, Duration)>,
 
     pub(crate) refuses_sends: Option<Error>,
     /// Why nothing more will come from it.
@@ -83,7 +85,7 @@ fn died(name: PeerName) -> Error {
     Error::new(ErrorKind::PeerDied, text).with_rank(name.rank)
 }
 
-fn unreachable(name: PeerName, why: std::fmt::Arguments<'_>) -> Error {
+fn unreachable(name: PeerName, why: &str) -> Error {
     Error::new(ErrorKind::Unreachable, format!("{name} cannot be reached: {why}")).with_rank(name.rank)
 }
 
@@ -225,14 +227,12 @@ impl Engine {
             match sign {
                 Sign::Gone => self.peer_vanished(peer),
                 Sign::RailDown(rail) => self.rail_changed(peer, rail, true),
-                Sign::RailUp(rail) => self.rail_changed(peer, rail, false),
+                Sign::RailUp(rail) => { self.peers[peer].health.outage = None; self.rail_changed(peer, rail, false); }
                 Sign::Notice(bytes) => {
                     let Ok(Notice { rails, cut_off }) = borsh::from_slice(&bytes) else { continue };
                     self.rails_moved(peer, rails);
                     if cut_off.contains(&[self.name.job, self.name.rank]) {
-                        let why = format_args!(
-                            "it has given up on its link to this rank; see its errors for the cause"
-                        );
+                        let why = "it has given up on its link to this rank; see its errors for the cause";
                         self.sever(peer, unreachable(self.peers[peer].name, why));
                     }
                 }
@@ -242,50 +242,42 @@ impl Engine {
 
     /// Why the link to this peer should be given up now, if it should.
     fn judge(&mut self, id: PeerId) -> Option<Error> {
-        let (now, timeout) = (self.timers.now, self.policy.link_timeout);
-        let no_rail = self.peers[id].outlet.is_none()
-            && self.peers[id].frames.is_some()
-            && self.healthy_rail(id, 0).is_none();
-        let peer = &mut self.peers[id];
-        let (name, health) = (peer.name, &mut peer.health);
+        let (peer, timeout) = (&self.peers[id], self.policy.link_timeout);
+        let (name, health) = (peer.name, &peer.health);
         if health.severed {
             return None;
         }
         if let Some(since) = health.vanished {
-            let drained = !health.heard && (peer.frames.is_none() || now >= since + IN_TRANSIT);
+            let drained = !health.heard && (peer.frames.is_none() || self.timers.now >= since + IN_TRANSIT);
             return if drained { self.epitaph(id) } else { None };
         }
-        if peer.outlet.as_ref().is_some_and(|outlet| outlet.is_refused()) {
-            return Some(unreachable(
-                name,
-                format_args!("it has stopped reading this rank's messages; see its errors for the cause"),
-            ));
-        }
-        if let Some((error, ..)) =
-            health.suspicion.as_ref().filter(|(_, since, _)| self.timers.attention >= *since + DOUBT)
+        let why = if peer.outlet.as_ref().is_some_and(|outlet| outlet.is_refused()) {
+            "it has stopped reading this rank's messages; see its errors for the cause".into()
+        } else if let Some((error, since, _)) = &health.suspicion
+            && self.timers.attention >= *since + DOUBT
         {
-            return Some(unreachable(
-                name,
-                format_args!("{error}; check the network, or add a rail with OFI_MTL_RAILS"),
-            ));
+            format!("{error}; check the network, or add a rail with OFI_MTL_RAILS")
+        } else if self.outage(id)? >= timeout {
+            format!("every rail to it has been down for {timeout:?}; check the network, or raise OFI_MTL_LINK_TIMEOUT")
+        } else {
+            return None;
+        };
+        Some(unreachable(name, &why))
+    }
+
+    /// For how long no rail has reached this peer, if none does now.
+    fn outage(&mut self, id: PeerId) -> Option<Duration> {
+        let (peer, now, attention) = (&self.peers[id], self.timers.now, self.timers.attention);
+        let no_rail = peer.outlet.is_none() && peer.frames.is_some() && self.healthy_rail(id, 0).is_none();
+        let health = &mut self.peers[id].health;
+        // Rails that only give errors seem healthy between one replay and the next.
+        health.outage.take_if(|(_, latest)| health.heard || attention > *latest + 2 * *OVERDUE.end());
+        if health.heard || !no_rail {
+            return None;
         }
-        if health.heard {
-            health.unreachable_since = None;
-        } else if no_rail {
-            health.unreachable_since.get_or_insert(now);
-        } else if peer
-            .frames
-            .as_ref()
-            .is_some_and(|frames| frames.paths.iter().any(|path| !path.down && path.shunned_until.is_zero()))
-            || !peer.listed && peer.frames.as_ref().is_none_or(|frames| frames.stall.is_none())
-        {
-            // A rail whose time of being shunned is over has yet to prove itself.
-            health.unreachable_since = None;
-        }
-        health.unreachable_since.filter(|&since| now >= since + timeout).map(|_| {
-            let why = format_args!("every rail to it has been down for {timeout:?}; check the network, or raise OFI_MTL_LINK_TIMEOUT");
-            unreachable(name, why)
-        })
+        let since = health.outage.map_or(now, |(since, _)| since);
+        health.outage = Some((since, attention));
+        Some(now - since)
     }
 
     /// Whether a vanished peer closed or died. `None` while its messages are still turning up.

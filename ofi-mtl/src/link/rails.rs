@@ -13,7 +13,7 @@ use crate::wire::card::{Notice, RailCard, encode};
 use crate::{Error, ErrorKind};
 
 /// A frame that is not acknowledged in this time is replayed. A busy peer makes the time double.
-const OVERDUE: std::ops::RangeInclusive<Duration> = Duration::from_millis(120)..=Duration::from_secs(4);
+pub(super) const OVERDUE: std::ops::RangeInclusive<Duration> = Duration::from_millis(120)..=Duration::from_secs(4);
 /// How long a rail is passed over after an error on it.
 const SHUN: Duration = Duration::from_millis(500);
 const REOPEN_RETRY: Duration = Duration::from_millis(200);
@@ -26,7 +26,7 @@ pub(crate) struct RailPath {
     pub(super) route: Option<Route>,
     /// By the kernel's word.
     pub(super) down: bool,
-    pub(super) shunned_until: Duration,
+    shunned_until: Duration,
 }
 
 impl RailPath {
@@ -59,10 +59,18 @@ impl Engine {
         self.peers[peer].frames.as_ref()?.paths[rail].route
     }
 
-    pub(crate) fn is_healthy(&self, peer: PeerId, rail: usize) -> bool {
-        let path = self.peers[peer].frames.as_ref().and_then(|frames| frames.paths.get(rail));
-        path.is_some_and(|path| !path.down && path.shunned_until <= self.timers.attention)
+    /// Whether the rail is open and not known to be cut.
+    pub(crate) fn is_usable(&self, peer: PeerId, rail: usize) -> bool {
+        self.path_to(peer, rail).is_some_and(|path| !path.down)
             && self.fabric.rails.get(rail).is_some_and(|open| open.reopen_at.is_none())
+    }
+
+    pub(crate) fn is_healthy(&self, peer: PeerId, rail: usize) -> bool {
+        self.is_usable(peer, rail) && self.path_to(peer, rail).is_some_and(|path| path.shunned_until <= self.timers.now)
+    }
+
+    fn path_to(&self, peer: PeerId, rail: usize) -> Option<&RailPath> {
+        self.peers[peer].frames.as_ref()?.paths.get(rail)
     }
 
     /// The first healthy rail from `start` on, going round.
@@ -98,7 +106,7 @@ impl Engine {
     }
 
     pub(crate) fn shun(&mut self, peer: PeerId, rail: usize) {
-        let until = self.timers.attention + SHUN;
+        let until = self.timers.now + SHUN;
         let frames = self.frames(peer);
         let current = frames.current;
         frames.paths[rail].shunned_until = until;

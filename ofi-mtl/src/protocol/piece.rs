@@ -12,7 +12,7 @@ use super::send::Stage;
 use crate::engine::{Engine, PeerId, RequestId, Token};
 use crate::link::rails::failure;
 use crate::log::log;
-use crate::transport::rail::{Filter, Label, Operation, Outcome, RemoteKey};
+use crate::transport::rail::{Filter, Label, Operation, Outcome, Refusal, RemoteKey};
 use crate::wire::record::{Grant, Header, kind};
 use crate::{Error, ErrorKind};
 
@@ -146,12 +146,16 @@ impl Engine {
                     self.remove_piece(index, 0);
                     return true;
                 }
-                if self.fabric.is_redundant() && !self.is_healthy(piece.peer, piece.rail) {
+                // A shunned rail is tried all the same, or each end would keep turning down the other's choice.
+                let answer = if known == receiver_epoch { self.send_piece(index) } else { Err(Refusal::Busy) };
+                let failed = matches!(answer, Err(Refusal::Failed(_)));
+                let operation = self.accepted(piece.peer, piece.rail, answer);
+                if self.fabric.is_redundant() && operation.is_none() && (failed || !self.is_usable(piece.peer, piece.rail)) {
                     self.give_notice(kind::RESTART, &piece);
                     self.remove_piece(index, 0);
                     return true;
                 }
-                (known == receiver_epoch).then(|| self.send_piece(index)).flatten()
+                operation
             }
             _ => self.fetch_piece(index),
         };
@@ -159,14 +163,11 @@ impl Engine {
         operation.is_some()
     }
 
-    fn send_piece(&mut self, index: u32) -> Option<Operation> {
+    fn send_piece(&mut self, index: u32) -> Result<Operation, Refusal> {
         let Piece { request, peer, rail, offset, len, bits, .. } = self.pieces[index as usize];
-        let (label, source) = (
-            Label { to: self.route(peer, rail)?, bits, data: None },
-            self.outgoing(request).source.part(offset, len),
-        );
-        let answer = self.fabric.rails[rail].port.send(label, source, Token::Piece(index).pack());
-        self.accepted(peer, rail, answer)
+        let label = Label { to: self.route(peer, rail).ok_or(Refusal::Busy)?, bits, data: None };
+        let source = self.outgoing(request).source.part(offset, len);
+        self.fabric.rails[rail].port.send(label, source, Token::Piece(index).pack())
     }
 
     fn fetch_piece(&mut self, index: u32) -> Option<Operation> {
