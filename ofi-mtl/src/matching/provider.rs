@@ -291,20 +291,15 @@ impl Engine {
     /// Ends an operation that the provider keeps although its peer is gone. True if it did.
     pub(crate) fn abandon_if_stuck(&mut self, id: RequestId) -> bool {
         let (peer, now) = (self.requests[id].peer, millis(self.timers.attention));
-        let Some(verdict) =
-            (peer != NO_PEER).then(|| self.peers[peer].health.refuses_sends.clone()).flatten()
-        else {
+        let severed = peer != NO_PEER && self.peers[peer].health.is_severed();
+        let Some(verdict) = severed.then(|| self.peers[peer].health.refuses_sends.clone()).flatten() else {
             return false;
         };
         let (operation, since) = match &mut self.requests[id].work {
             Work::Sending(Outgoing { operation: Some(operation), doomed, .. }) => {
                 (*operation, *doomed.get_or_insert(now))
             }
-            Work::Lodged(Lodged { operation: Some(operation), withdrawn: Some(since), .. })
-                if self.peers[peer].health.is_severed() =>
-            {
-                (*operation, *since)
-            }
+            Work::Lodged(Lodged { operation: Some(operation), withdrawn: Some(since), .. }) => (*operation, *since),
             _ => return false,
         };
         if now.wrapping_sub(since) < PATIENCE || !self.reclaim(peer, 0, operation) {

@@ -457,10 +457,7 @@ impl Engine {
     /// another way: only a closed endpoint is sure not to touch a buffer while the peer lives.
     pub(crate) fn reclaim(&mut self, peer: PeerId, rail: usize, operation: Operation) -> bool {
         let (name, health) = (self.peers[peer].name, &self.peers[peer].health);
-        if health.refuses_sends.is_some()
-            && !health.is_cut_off()
-            && (health.is_severed() || !self.fabric.is_redundant())
-        {
+        if health.is_severed() && !health.is_cut_off() {
             self.fabric.rails[rail].port.abandon(operation);
             return true;
         }

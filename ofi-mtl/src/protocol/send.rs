@@ -255,11 +255,8 @@ impl Engine {
         if self.requests[id].extra.is_some() {
             self.revoke_offer(id);
         }
-        if released {
-            self.peers[peer].unfinished_sends -= 1;
-            if self.requests[id].error.is_some() && self.is_detached(id) && self.lost_send.is_none() {
-                self.lost_send = self.requests[id].error.clone();
-            }
+        if self.requests[id].error.is_some() && self.is_detached(id) && self.lost_send.is_none() { self.lost_send = self.requests[id].error.clone(); }
+ if released { self.peers[peer].unfinished_sends -= 1;
             self.finish(id);
         }
     }

@@ -65,8 +65,7 @@ impl Card {
 
     /// Refuses a peer whose messages this endpoint would misread.
     pub(crate) fn agrees_with(&self, other: &Card) -> Result<()> {
-        let providers =
-            |card: &Card| card.rails.iter().map(|rail| &*rail.provider).collect::<Vec<_>>().join(",");
+        let providers = |card: &Card| card.rails.iter().map(|rail| rail.provider.clone()).collect::<Vec<_>>();
         let (ours, theirs, settings) = if self.matcher != other.matcher {
             (
                 self.matcher.to_string(),
@@ -74,7 +73,7 @@ impl Card {
                 "OFI_MTL_MATCHING, OFI_MTL_LAYOUT and OFI_MTL_SHM",
             )
         } else if !self.rails.is_empty() && !other.rails.is_empty() && providers(self) != providers(other) {
-            (providers(self), providers(other), "FI_PROVIDER and OFI_MTL_RAILS")
+            (providers(self).join(","), providers(other).join(","), "FI_PROVIDER and OFI_MTL_RAILS")
         } else {
             return Ok(());
         };
