@@ -9,7 +9,8 @@ use crate::buffer::{Growable, Sink};
 use crate::matching::provider::Lodged;
 use crate::protocol::rendezvous::Incoming;
 use crate::protocol::send::Outgoing;
-use crate::transport::rail::{Registration, RemoteKey};
+use crate::transport::rail::Registration;
+use crate::wire::record::Exposure;
 use crate::{Error, ErrorKind, Result, Status};
 
 /// Dense, and reused once its outcome has been taken.
@@ -52,7 +53,7 @@ pub(crate) struct Extra {
     pub(crate) room: Option<Box<dyn Growable>>,
     /// By rail: a send's registrations, and a receive's keys to them.
     pub(crate) registrations: Vec<Registration>,
-    pub(crate) keys: Box<[RemoteKey]>,
+    pub(crate) keys: Box<[Exposure]>,
 }
 
 pub(crate) struct Request {

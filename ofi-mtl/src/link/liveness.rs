@@ -33,7 +33,7 @@ pub(crate) struct Health {
     /// A provider's error, its time, and whether something was lost with it.
     suspicion: Option<(Error, Duration, bool)>,
     /// The time at which no rail reached it any more, and the attention when that was last so.
- outage: Option<(Duration, Duration)>,
+    outage: Option<(Duration, Duration)>,
 
     pub(crate) refuses_sends: Option<Error>,
     /// Why nothing more will come from it.
@@ -227,7 +227,10 @@ impl Engine {
             match sign {
                 Sign::Gone => self.peer_vanished(peer),
                 Sign::RailDown(rail) => self.rail_changed(peer, rail, true),
-                Sign::RailUp(rail) => { self.peers[peer].health.outage = None; self.rail_changed(peer, rail, false); }
+                Sign::RailUp(rail) => {
+                    self.peers[peer].health.outage = None;
+                    self.rail_changed(peer, rail, false);
+                }
                 Sign::Notice(bytes) => {
                     let Ok(Notice { rails, cut_off }) = borsh::from_slice(&bytes) else { continue };
                     self.rails_moved(peer, rails);
@@ -258,7 +261,9 @@ impl Engine {
         {
             format!("{error}; check the network, or add a rail with OFI_MTL_RAILS")
         } else if self.outage(id)? >= timeout {
-            format!("every rail to it has been down for {timeout:?}; check the network, or raise OFI_MTL_LINK_TIMEOUT")
+            format!(
+                "every rail to it has been down for {timeout:?}; check the network, or raise OFI_MTL_LINK_TIMEOUT"
+            )
         } else {
             return None;
         };

@@ -13,7 +13,8 @@ use crate::wire::card::{Notice, RailCard, encode};
 use crate::{Error, ErrorKind};
 
 /// A frame that is not acknowledged in this time is replayed. A busy peer makes the time double.
-pub(super) const OVERDUE: std::ops::RangeInclusive<Duration> = Duration::from_millis(120)..=Duration::from_secs(4);
+pub(super) const OVERDUE: std::ops::RangeInclusive<Duration> =
+    Duration::from_millis(120)..=Duration::from_secs(4);
 /// How long a rail is passed over after an error on it.
 const SHUN: Duration = Duration::from_millis(500);
 const REOPEN_RETRY: Duration = Duration::from_millis(200);
@@ -66,7 +67,8 @@ impl Engine {
     }
 
     pub(crate) fn is_healthy(&self, peer: PeerId, rail: usize) -> bool {
-        self.is_usable(peer, rail) && self.path_to(peer, rail).is_some_and(|path| path.shunned_until <= self.timers.now)
+        self.is_usable(peer, rail)
+            && self.path_to(peer, rail).is_some_and(|path| path.shunned_until <= self.timers.now)
     }
 
     fn path_to(&self, peer: PeerId, rail: usize) -> Option<&RailPath> {

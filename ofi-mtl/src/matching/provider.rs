@@ -148,8 +148,14 @@ impl Engine {
             _ => (SendKind::Plain, Stage::Ended),
         };
         if kind != SendKind::Plain && ticket.is_none() {
-            if self.peers[peer].tickets.vacant_key() as u64 > max_ticket { return false; }
- if kind == SendKind::Sync { self.issue_ticket(peer, id); } else if !self.write_offer(peer, id, Header::new(kind::OFFER, [0; 3])) { return false; }
+            if self.peers[peer].tickets.vacant_key() as u64 > max_ticket {
+                return false;
+            }
+            if kind == SendKind::Sync {
+                self.issue_ticket(peer, id);
+            } else if !self.write_offer(peer, id, Header::new(kind::OFFER, [0; 3])) {
+                return false;
+            }
         }
         if kind == SendKind::Rts {
             source = Source::EMPTY;
@@ -299,7 +305,9 @@ impl Engine {
             Work::Sending(Outgoing { operation: Some(operation), doomed, .. }) => {
                 (*operation, *doomed.get_or_insert(now))
             }
-            Work::Lodged(Lodged { operation: Some(operation), withdrawn: Some(since), .. }) => (*operation, *since),
+            Work::Lodged(Lodged { operation: Some(operation), withdrawn: Some(since), .. }) => {
+                (*operation, *since)
+            }
             _ => return false,
         };
         if now.wrapping_sub(since) < PATIENCE || !self.reclaim(peer, 0, operation) {

@@ -5,7 +5,8 @@ use slab::Slab;
 use super::Key;
 use super::queue::Arrived;
 use crate::engine::{MessageId, PeerId};
-use crate::transport::rail::{Operation, RemoteKey};
+use crate::transport::rail::Operation;
+use crate::wire::record::Exposure;
 
 const INLINE: usize = 16;
 /// Buffers of up to `CLASSES` times `CLASS_BYTES` are kept for reuse, `SPARE_BYTES` in all.
@@ -18,7 +19,7 @@ pub(crate) enum Body {
     /// Shorter than the message while the rest is on its way.
     Stored(Vec<u8>),
     /// Still at the sender, with a key for each rail if it may be read.
-    Offered(Option<Box<[RemoteKey]>>),
+    Offered(Option<Box<[Exposure]>>),
     /// Set aside in the provider by a matched probe.
     Claimed(Operation),
 }

@@ -72,13 +72,15 @@ impl Engine {
         let peer = &mut self.peers[id];
         let stranger = peer.outlet.is_none()
             && peer.frames.as_ref().is_none_or(|frames| frames.is_unused() && !peer.health.exchanged);
-        if peer.health.is_severed() || stranger && peer.unfinished_sends == 0 { return true; }
+        if peer.health.is_severed() || stranger && peer.unfinished_sends == 0 {
+            return true;
+        }
         if !std::mem::replace(&mut peer.health.told_closing, true) {
             self.send_control(id, Header::new(kind::CLOSING, [0; 3]), &[]);
         }
         let peer = &mut self.peers[id];
         // What a provider keeps for a peer that receives no more is freed when the rails close.
- if peer.unfinished_sends > 0 && peer.health.refuses_sends.is_none() {
+        if peer.unfinished_sends > 0 && peer.health.refuses_sends.is_none() {
             return false;
         }
         if !std::mem::replace(&mut peer.health.told_goodbye, true) {

@@ -13,7 +13,7 @@ use crate::engine::{Engine, PeerId, RequestId, Token};
 use crate::link::rails::failure;
 use crate::log::log;
 use crate::transport::rail::{Filter, Label, Operation, Outcome, Refusal, RemoteKey};
-use crate::wire::record::{Grant, Header, kind};
+use crate::wire::record::{Exposure, Grant, Header, kind};
 use crate::{Error, ErrorKind};
 
 /// How many pieces are asked of one peer at a time.
@@ -147,10 +147,14 @@ impl Engine {
                     return true;
                 }
                 // A shunned rail is tried all the same, or each end would keep turning down the other's choice.
-                let answer = if known == receiver_epoch { self.send_piece(index) } else { Err(Refusal::Busy) };
+                let answer =
+                    if known == receiver_epoch { self.send_piece(index) } else { Err(Refusal::Busy) };
                 let failed = matches!(answer, Err(Refusal::Failed(_)));
                 let operation = self.accepted(piece.peer, piece.rail, answer);
-                if self.fabric.is_redundant() && operation.is_none() && (failed || !self.is_usable(piece.peer, piece.rail)) {
+                if self.fabric.is_redundant()
+                    && operation.is_none()
+                    && (failed || !self.is_usable(piece.peer, piece.rail))
+                {
                     self.give_notice(kind::RESTART, &piece);
                     self.remove_piece(index, 0);
                     return true;
@@ -180,9 +184,8 @@ impl Engine {
             (incoming.sink.part(offset, len), self.frames(peer).paths.get(rail)?.card.epoch);
         self.pieces[index as usize].rail = rail;
         if role == Role::Read {
-            let keys = &self.requests[request].extra().keys;
-            let (RemoteKey { key, base }, registered_in) = (keys[rail], keys[keys.len() / 2 + rail].key);
-            if registered_in == u64::from(sender_epoch) {
+            let Exposure { at: RemoteKey { key, base }, epoch } = self.requests[request].extra().keys[rail];
+            if epoch == u64::from(sender_epoch) {
                 let (from, at) =
                     (self.route(peer, rail)?, RemoteKey { key, base: base.wrapping_add(offset as u64) });
                 let answer = self.fabric.rails[rail].port.read(from, at, sink, token);

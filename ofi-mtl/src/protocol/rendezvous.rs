@@ -11,8 +11,7 @@ use crate::engine::{Engine, PeerId, RequestId, Work};
 use crate::log::log;
 use crate::matching::Key;
 use crate::matching::unexpected::{Body, Message};
-use crate::transport::rail::RemoteKey;
-use crate::wire::record::{Header, Offer, kind};
+use crate::wire::record::{Exposure, Header, Offer, kind};
 use crate::wire::split;
 
 /// Up to this size a copy costs less than a receive or a registration of its own.
@@ -44,7 +43,7 @@ impl Incoming {
 pub(crate) struct Terms {
     pub(crate) len: usize,
     pub(crate) ticket: u32,
-    pub(crate) keys: Option<Box<[RemoteKey]>>,
+    pub(crate) keys: Option<Box<[Exposure]>>,
 }
 
 impl Engine {
@@ -65,25 +64,10 @@ impl Engine {
     pub(crate) fn write_offer(&mut self, peer: PeerId, id: RequestId, header: Header) -> bool {
         let source = self.outgoing(id).source;
         let offer = Offer { len: source.len() as u64, ticket: self.issue_ticket(peer, id).into() };
-        let mut keys = Vec::new();
-        if self.policy.remote_read
+        let readable = self.policy.remote_read
             && source.len() > self.inline_bytes(peer)
-            && self.peers[peer].outlet.is_none()
-        {
-            // If memory cannot be registered, the receiver asks for the bytes instead.
-            for (registration, key) in
-                self.fabric.rails.iter_mut().map_while(|rail| rail.port.register(source).ok())
-            {
-                self.requests[id].extra().registrations.push(registration);
-                keys.push(key);
-            }
-            // The receiver has to know which endpoint each key belongs to.
-            keys.extend(self.card.rails.iter().map(|rail| RemoteKey { key: rail.epoch.into(), base: 0 }));
-            if keys.len() < 2 * self.fabric.rails.len() {
-                self.revoke_offer(id);
-                keys.clear();
-            }
-        }
+            && self.peers[peer].outlet.is_none();
+        let keys = if readable { self.expose(id) } else { Vec::new() };
         let written = self.write(peer, header, bytemuck::bytes_of(&offer), bytemuck::cast_slice(&keys));
         if written {
             self.counters.rendezvous_sends += 1;
@@ -95,9 +79,25 @@ impl Engine {
                 offer.len,
                 offer.ticket
             );
-        } else { self.return_ticket(peer, id); self.revoke_offer(id);
+        } else {
+            self.return_ticket(peer, id);
+            self.revoke_offer(id);
         }
         written
+    }
+
+    /// Registers a send's buffer on every rail, or on none: the receiver then asks for the bytes.
+    fn expose(&mut self, id: RequestId) -> Vec<Exposure> {
+        let (source, mut keys) = (self.outgoing(id).source, Vec::new());
+        for rail in 0..self.fabric.rails.len() {
+            let Ok((registration, at)) = self.fabric.rails[rail].port.register(source) else {
+                self.revoke_offer(id);
+                return Vec::new();
+            };
+            self.requests[id].extra().registrations.push(registration);
+            keys.push(Exposure { at, epoch: self.card.rails[rail].epoch.into() });
+        }
+        keys
     }
 
     pub(super) fn revoke_offer(&mut self, id: RequestId) {
@@ -110,7 +110,7 @@ impl Engine {
 
     pub(crate) fn read_terms(&self, body: &[u8]) -> Option<Terms> {
         let (offer, keys) = split::<Offer>(body)?;
-        let readable = !keys.is_empty() && keys.len() == 2 * self.fabric.rails.len() * size_of::<RemoteKey>();
+        let readable = !keys.is_empty() && keys.len() == self.fabric.rails.len() * size_of::<Exposure>();
         Some(Terms {
             len: isize::try_from(offer.len).ok()? as usize,
             ticket: offer.ticket.try_into().ok()?,
@@ -135,7 +135,7 @@ impl Engine {
         id: RequestId,
         sink: Sink,
         ticket: u32,
-        keys: Option<Box<[RemoteKey]>>,
+        keys: Option<Box<[Exposure]>>,
     ) {
         let (peer, accepted) = (self.requests[id].peer, self.requests[id].status.bytes.min(sink.len()));
         self.counters.messages_received += 1;

@@ -189,7 +189,10 @@ impl Engine {
             peer,
             key.header(kind),
             bytemuck::cast_slice(prefix.as_slice()),
-            source.part(0, piece).bytes(), ) { self.return_ticket(peer, id); return false;
+            source.part(0, piece).bytes(),
+        ) {
+            self.return_ticket(peer, id);
+            return false;
         }
         self.peers[peer].account.credit -= cost(len);
         if synchronous {
@@ -255,8 +258,11 @@ impl Engine {
         if self.requests[id].extra.is_some() {
             self.revoke_offer(id);
         }
-        if self.requests[id].error.is_some() && self.is_detached(id) && self.lost_send.is_none() { self.lost_send = self.requests[id].error.clone(); }
- if released { self.peers[peer].unfinished_sends -= 1;
+        if self.requests[id].error.is_some() && self.is_detached(id) && self.lost_send.is_none() {
+            self.lost_send = self.requests[id].error.clone();
+        }
+        if released {
+            self.peers[peer].unfinished_sends -= 1;
             self.finish(id);
         }
     }

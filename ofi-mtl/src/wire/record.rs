@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::engine::PeerName;
+use crate::transport::rail::RemoteKey;
 
 /// What a record is. Its three arguments and its body are given beside each.
 pub(crate) mod kind {
@@ -14,7 +15,7 @@ pub(crate) mod kind {
     pub(crate) const LONG: u8 = 3;
     /// The next bytes of the last `LONG`.
     pub(crate) const MORE: u8 = 4;
-    /// Context, source, tag; an `Offer`, then a `RemoteKey` per rail if it may be read.
+    /// Context, source, tag; an `Offer`, then an `Exposure` per rail if it may be read.
     pub(crate) const RTS: u8 = 5;
     /// The body of an RTS that the provider matches.
     pub(crate) const OFFER: u8 = 6;
@@ -98,6 +99,15 @@ impl Header {
 pub(crate) struct Offer {
     pub(crate) len: u64,
     pub(crate) ticket: u64,
+}
+
+/// Where an offered message may be read on one rail.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Exposure {
+    pub(crate) at: RemoteKey,
+    /// How often the sender had reopened the rail. The key ends with that endpoint.
+    pub(crate) epoch: u64,
 }
 
 /// A receive is posted for this part of an offered message.
