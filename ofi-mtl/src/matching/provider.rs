@@ -321,11 +321,18 @@ impl Engine {
     }
 
     pub(crate) fn provider_receive_ended(&mut self, id: RequestId, outcome: Outcome) {
-        let Work::Lodged(Lodged { sink, .. }) = self.requests[id].work else { return };
+        let Work::Lodged(Lodged { sink, operation, .. }) = self.requests[id].work else { return };
         self.matcher().lodged -= 1;
-        let reason = self.requests[id].error.take();
+        let (peer, reason) = (self.requests[id].peer, self.requests[id].error.take());
         let delivered = match outcome {
             Outcome::Matched(tagged) => self.deliver(id, sink, tagged),
+            Outcome::Failed(error) if peer != NO_PEER && operation.is_some() && reason.is_none() => {
+                // The sender failed in mid-message, so the receive ends with the verdict on it.
+                self.requests[id].work = Work::Receiving(Incoming::new(Sink::EMPTY, 0, None));
+                self.path_failed(peer, 0, error, true);
+                self.fail_if_severed(id);
+                Ok(())
+            }
             other => Err(reason.or(failure(other)).unwrap_or_else(stray)),
         };
         if let Err(error) = delivered {
