@@ -76,6 +76,8 @@ mod log;
 mod matching;
 mod protocol;
 mod setup;
+#[cfg(test)]
+mod sim;
 mod status;
 pub mod testing;
 mod transport;

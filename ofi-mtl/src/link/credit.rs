@@ -167,3 +167,17 @@ impl Engine {
         !self.credits.starved.is_empty()
     }
 }
+
+#[cfg(test)]
+impl Credits {
+    pub(crate) fn free(&self) -> i64 {
+        self.free
+    }
+}
+
+#[cfg(test)]
+impl Account {
+    pub(crate) fn allowance(&self) -> usize {
+        self.allowance
+    }
+}

@@ -93,6 +93,11 @@ impl Fabric {
         self.frames.iter().any(|frame| frame.in_flight != [0; MAX_RAILS])
     }
 
+    #[cfg(test)]
+    pub(crate) fn frames_in_use(&self) -> usize {
+        self.frames.len() - self.free_frames.len()
+    }
+
     pub(super) fn new_frame(&mut self, peer: PeerId, bits: u64) -> u32 {
         let id = self.free_frames.pop().unwrap_or_else(|| {
             self.frames.push(Frame {
