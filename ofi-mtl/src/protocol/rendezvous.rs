@@ -80,7 +80,7 @@ impl Engine {
                 offer.ticket
             );
         } else {
-            self.return_ticket(peer, id);
+            self.free_ticket(peer, id);
             self.revoke_offer(id);
         }
         written

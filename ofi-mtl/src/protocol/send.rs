@@ -191,7 +191,7 @@ impl Engine {
             bytemuck::cast_slice(prefix.as_slice()),
             source.part(0, piece).bytes(),
         ) {
-            self.return_ticket(peer, id);
+            self.free_ticket(peer, id);
             return false;
         }
         self.peers[peer].account.credit -= cost(len);
@@ -233,7 +233,7 @@ impl Engine {
     }
 
     #[inline]
-    pub(super) fn return_ticket(&mut self, peer: PeerId, id: RequestId) {
+    pub(super) fn free_ticket(&mut self, peer: PeerId, id: RequestId) {
         if let Some(ticket) = self.outgoing(id).ticket.take() {
             self.peers[peer].tickets.remove(ticket as usize);
         }
@@ -254,7 +254,7 @@ impl Engine {
         let (peer, outgoing) = (self.requests[id].peer, self.outgoing(id));
         outgoing.stage = Stage::Ended;
         let released = outgoing.pieces == 0 && outgoing.operation.is_none();
-        self.return_ticket(peer, id);
+        self.free_ticket(peer, id);
         if self.requests[id].extra.is_some() {
             self.revoke_offer(id);
         }
