@@ -54,3 +54,25 @@ test-capi:
 	scripts/setup capi
 	cargo test --locked -p ofi-mtl-capi --features regenerate
 	scripts/test-capi
+
+.PHONY: openmpi install-openmpi test-openmpi test-openmpi5 time-openmpi
+
+COMPONENT = $(TARGET)/openmpi/mca_mtl_ofirs.so
+
+# MPICC chooses among several installations of Open MPI.
+openmpi: capi
+	$(if $(MPICC),,scripts/setup openmpi)
+	scripts/build-openmpi "$(BUILT)/libofi_mtl.a" "$(COMPONENT)"
+
+install-openmpi: openmpi
+	scripts/install-openmpi "$(COMPONENT)"
+
+# SCOPE=quick is the part that `test` runs. ONLY picks checks by words in their names.
+SCOPE = all
+test-openmpi: openmpi
+	scripts/setup openmpi-$(SCOPE)
+	COMPONENT_DIR="$(TARGET)/openmpi" capi/openmpi/tests/check.py $(SCOPE) $(ONLY)
+
+time-openmpi: openmpi
+	scripts/setup openmpi-all
+	COMPONENT_DIR="$(TARGET)/openmpi" capi/openmpi/tests/timing.py

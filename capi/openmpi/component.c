@@ -1,0 +1,194 @@
+// Selection, start-up, communicators and shut-down.
+
+#include "ofirs.h"
+
+#include "ompi/mca/mtl/base/base.h"
+#include "ompi/proc/proc.h"
+
+#if OMPI_MAJOR_VERSION >= 5
+#include "opal/mca/pmix/pmix-internal.h"
+#define EVERY_NODE PMIX_GLOBAL
+#define CONTEXT_OF(comm) ompi_comm_get_local_cid(comm)
+#else
+#include "opal/mca/pmix/pmix.h"
+#define EVERY_NODE OPAL_PMIX_GLOBAL
+#define CONTEXT_OF(comm) ompi_comm_get_cid(comm)
+#endif
+
+// pml/cm takes this as its own priority. That of pml/ob1 is 20, and of pml/ucx at most 51.
+enum { PRIORITY = 60 };
+// The ranks have passed a barrier by then, so only a peer in another job can hold the close up.
+enum { CLOSE_TIMEOUT_MS = 10000 };
+
+OMPI_DECLSPEC extern mca_mtl_base_component_2_0_0_t mca_mtl_ofirs_component;
+
+ofi_mtl_endpoint *ofirs_endpoint;
+
+static void complain(const char *text) {
+    opal_output(0, "ofi-mtl, rank %u: %s", OMPI_PROC_MY_NAME->vpid, text);
+}
+
+int ofirs_failure(int code) {
+    if (code == OFI_MTL_ERR_TRUNCATED) return MPI_ERR_TRUNCATE;
+
+    // One death may fail thousands of requests.
+    static uint64_t last_printed;
+    uint64_t cause = (uint64_t)(uint32_t)code << 32 | (uint32_t)ofi_mtl_last_error_rank();
+    if (__atomic_exchange_n(&last_printed, cause, __ATOMIC_RELAXED) != cause) complain(ofi_mtl_last_error());
+
+    switch (code) {
+#ifdef MPI_ERR_PROC_FAILED
+    case OFI_MTL_ERR_PEER_DIED: return MPI_ERR_PROC_FAILED;
+#endif
+    case OFI_MTL_ERR_INVALID: return MPI_ERR_ARG;
+    case OFI_MTL_ERR_INTERNAL: return MPI_ERR_INTERN;
+    default: return MPI_ERR_OTHER;
+    }
+}
+
+int ofirs_no_memory(size_t length) {
+    opal_output(0, "ofi-mtl: no memory for a copy of a message of %zu bytes; send it in pieces", length);
+    return MPI_ERR_NO_MEM;
+}
+
+static int progress(void) {
+    int events = ofi_mtl_progress(ofirs_endpoint);
+    return events > 0 ? events : 0;
+}
+
+static int fetch_address(void *unused, ofi_mtl_name name, void *address, size_t *length) {
+    opal_process_name_t process = {.jobid = name.job, .vpid = name.rank};
+    size_t room = *length;
+    uint8_t *published = NULL;
+    int result;
+    OPAL_MODEX_RECV(result, &mca_mtl_ofirs_component.mtl_version, &process, &published, length);
+    if (result == OPAL_SUCCESS && published && *length <= room) memcpy(address, published, *length);
+    free(published);
+    return result;
+}
+
+static bool publish_address(ofi_mtl_endpoint *endpoint) {
+    size_t length = 0;
+    ofi_mtl_get_address(endpoint, NULL, &length);
+    void *address = malloc(length);
+    int result = ofi_mtl_get_address(endpoint, address, &length);
+    if (result == OFI_MTL_OK) {
+        OPAL_MODEX_SEND(result, EVERY_NODE, &mca_mtl_ofirs_component.mtl_version, address, length);
+    }
+    free(address);
+    return result == OPAL_SUCCESS;
+}
+
+// A peer is named by its job and rank, and its address is fetched on first use, so there is no table.
+static int note_procs(mca_mtl_base_module_t *module, size_t count, ompi_proc_t **procs) {
+    return OMPI_SUCCESS;
+}
+
+static int add_comm(mca_mtl_base_module_t *module, ompi_communicator_t *comm) {
+    int size = ompi_group_size(comm->c_remote_group);
+    ofi_mtl_name *members = calloc((size_t)size, sizeof *members);
+    if (!members) return OMPI_ERR_OUT_OF_RESOURCE;
+    for (int rank = 0; rank < size; rank++) {
+        opal_process_name_t name = ompi_group_get_proc_name(comm->c_remote_group, rank);
+        members[rank] = (ofi_mtl_name){.job = name.jobid, .rank = name.vpid};
+    }
+    ofi_mtl_channel *channel;
+    int code = ofi_mtl_channel_open(ofirs_endpoint, CONTEXT_OF(comm), ompi_comm_rank(comm), members,
+                                    (size_t)size, &channel);
+    free(members);
+    comm->c_pml_comm = (struct mca_pml_comm_t *)channel;
+    return ofirs_result(code);
+}
+
+// The context is released only after this, and nobody can send on it again until this rank has agreed
+// to reuse it. So whatever is still here belongs to the old communicator.
+static int del_comm(mca_mtl_base_module_t *module, ompi_communicator_t *comm) {
+    ofi_mtl_channel_purge(ofirs_channel(comm));
+    ofi_mtl_channel_release(ofirs_channel(comm));
+    comm->c_pml_comm = NULL;
+    return OMPI_SUCCESS;
+}
+
+static int finalize(mca_mtl_base_module_t *module) {
+    ofi_mtl_endpoint *endpoint = ofirs_endpoint;
+    opal_progress_unregister(progress);
+    ofirs_endpoint = NULL;
+    if (ofi_mtl_close(endpoint, CLOSE_TIMEOUT_MS) != OFI_MTL_OK) complain(ofi_mtl_last_error());
+    return OMPI_SUCCESS;
+}
+
+static mca_mtl_base_module_t module = {
+    .mtl_request_size = sizeof(ofirs_request) - sizeof(mca_mtl_request_t),
+    .mtl_add_procs = note_procs,
+    .mtl_del_procs = note_procs,
+    .mtl_finalize = finalize,
+    .mtl_send = ofirs_send,
+    .mtl_isend = ofirs_isend,
+    .mtl_irecv = ofirs_irecv,
+    .mtl_iprobe = ofirs_iprobe,
+    .mtl_imrecv = ofirs_imrecv,
+    .mtl_improbe = ofirs_improbe,
+    .mtl_cancel = ofirs_cancel,
+    .mtl_add_comm = add_comm,
+    .mtl_del_comm = del_comm,
+};
+
+static mca_mtl_base_module_t *open_endpoint(bool is_thread_multiple) {
+    // Collectives use negative tags, whatever the largest tag is.
+    ofi_mtl_options options = {
+        .size = sizeof options, .flags = is_thread_multiple ? OFI_MTL_THREAD_SAFE : 0, .tag_bits = 32};
+    ofi_mtl_place place = {
+        .size = sizeof place,
+        .name = {.job = OMPI_PROC_MY_NAME->jobid, .rank = OMPI_PROC_MY_NAME->vpid},
+        .job_size = ompi_process_info.num_procs,
+        .ranks_on_host = (uint32_t)ompi_process_info.num_local_peers + 1,
+    };
+    ofi_mtl_limits limits = {.size = sizeof limits};
+    ofi_mtl_endpoint *endpoint;
+    if (ofi_mtl_open(&options, &place, &endpoint) || ofi_mtl_get_limits(endpoint, &limits) ||
+        ofi_mtl_set_directory(endpoint, fetch_address, NULL)) {
+        complain(ofi_mtl_last_error());
+    } else if (!publish_address(endpoint)) {
+        complain("this rank's address could not be published; check the launcher's PMIx server");
+    } else {
+        module.mtl_max_contextid = (int)limits.max_context;
+        module.mtl_max_tag = limits.max_tag;
+        ofirs_endpoint = endpoint;
+        opal_progress_register(progress);
+        return &module;
+    }
+    if (endpoint) ofi_mtl_close(endpoint, 0);
+    return NULL;
+}
+
+#if OMPI_MAJOR_VERSION >= 5
+static mca_mtl_base_module_t *init(bool progress_threads, bool mpi_threads, bool *accelerator_support) {
+    *accelerator_support = false;
+    return open_endpoint(mpi_threads);
+}
+#else
+static mca_mtl_base_module_t *init(bool progress_threads, bool mpi_threads) {
+    return open_endpoint(mpi_threads);
+}
+#endif
+
+// Installing the component changes nothing for programs that do not ask for it. A list of exclusions
+// that names it never gets here.
+static int query(mca_base_module_t **offered, int *priority) {
+    const char *selection = ompi_mtl_base_framework.framework_selection;
+    if (!selection || !strstr(selection, "ofirs")) return OMPI_ERR_NOT_AVAILABLE;
+    *offered = (mca_base_module_t *)&module;
+    *priority = PRIORITY;
+    return OMPI_SUCCESS;
+}
+
+mca_mtl_base_component_2_0_0_t mca_mtl_ofirs_component = {
+    .mtl_version =
+        {
+            MCA_MTL_BASE_VERSION_2_0_0,
+            .mca_component_name = "ofirs",
+            MCA_BASE_MAKE_VERSION(component, OMPI_MAJOR_VERSION, OMPI_MINOR_VERSION, OMPI_RELEASE_VERSION),
+            .mca_query_component = query,
+        },
+    .mtl_init = init,
+};

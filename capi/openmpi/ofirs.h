@@ -1,0 +1,54 @@
+// What the files of the Open MPI component share. One source serves Open MPI 4.1 and 5.
+
+#pragma once
+
+#include "ompi_config.h"
+
+#include "ompi/communicator/communicator.h"
+#include "ompi/mca/mtl/base/mtl_base_datatype.h"
+#include "ompi/mca/mtl/mtl.h"
+#include "opal/runtime/opal_progress.h"
+
+#include <ofi_mtl.h>
+
+// The memory is pml/cm's, which recycles it without clearing it.
+typedef struct {
+    mca_mtl_request_t super;
+    ofi_mtl_completion completion;
+    ofi_mtl_request handle;
+    // A packed copy of data that is not contiguous, or NULL.
+    void *packed;
+    // Only for receives.
+    opal_convertor_t *convertor;
+    size_t room;
+} ofirs_request;
+
+// NULL before init, and from the start of finalize, when requests' communicators are already gone.
+extern ofi_mtl_endpoint *ofirs_endpoint;
+
+static inline ofi_mtl_channel *ofirs_channel(const ompi_communicator_t *comm) {
+    return (ofi_mtl_channel *)comm->c_pml_comm;
+}
+
+// The MPI class of the library's last error. An MPI code cannot carry its text, so that is printed.
+int ofirs_failure(int code) __attribute__((cold));
+
+static inline int ofirs_result(int code) {
+    return OPAL_LIKELY(code == OFI_MTL_OK) ? MPI_SUCCESS : ofirs_failure(code);
+}
+
+// For a copy of a message that could not be allocated.
+int ofirs_no_memory(size_t length) __attribute__((cold));
+
+int ofirs_send(mca_mtl_base_module_t *, ompi_communicator_t *, int destination, int tag, opal_convertor_t *,
+               mca_pml_base_send_mode_t);
+int ofirs_isend(mca_mtl_base_module_t *, ompi_communicator_t *, int destination, int tag, opal_convertor_t *,
+                mca_pml_base_send_mode_t, bool blocking, mca_mtl_request_t *);
+int ofirs_irecv(mca_mtl_base_module_t *, ompi_communicator_t *, int source, int tag, opal_convertor_t *,
+                mca_mtl_request_t *);
+int ofirs_imrecv(mca_mtl_base_module_t *, opal_convertor_t *, struct ompi_message_t **, mca_mtl_request_t *);
+int ofirs_iprobe(mca_mtl_base_module_t *, ompi_communicator_t *, int source, int tag, int *found,
+                 ompi_status_public_t *);
+int ofirs_improbe(mca_mtl_base_module_t *, ompi_communicator_t *, int source, int tag, int *found,
+                  struct ompi_message_t **, ompi_status_public_t *);
+int ofirs_cancel(mca_mtl_base_module_t *, mca_mtl_request_t *, int flag);

@@ -1,0 +1,144 @@
+#!/usr/bin/env python3
+"""Runs MPI programs on the Open MPI component: the one in COMPONENT_DIR, or else the installed one."""
+
+import argparse
+import functools
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import applications
+import jobs
+import mpi4py_suite
+from jobs import OB1, SHARED_MEMORY, TCP_HOST, TCP_PROVIDER, TWO_NODES, Route, require
+
+ONE_NODE = [SHARED_MEMORY, TCP_HOST, TCP_PROVIDER]
+RULES = [
+    *["order", "fairness", "progress", "matched_probes", "tags", "cancel", "persistent", "buffered"],
+    *["datatypes", "truncation", "intercommunicators", "reused_contexts", "many_sends"],
+]
+HPCC_ORDER = 400
+LAMMPS_STEPS = 100
+
+
+class Checks:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.program = folder / "rules"
+        flags = ["-std=gnu11", "-O1", "-g", "-Wall", "-Wextra", "-Werror", "-pthread"]
+        sources = sorted((jobs.HERE / "rules").glob("*.c"))
+        subprocess.run([jobs.MPICC, *flags, *sources, "-o", self.program], check=True)
+        self.on_ob1: dict[str, object] = {}
+
+    def cases(self, route: Route, cases: list[str]) -> None:
+        # Of Open MPI's ways to make windows, only pt2pt uses the MTL.
+        options = ["--mca", "osc", "pt2pt"] if "windows" in cases else []
+        output = jobs.run(route, 4 if route.on_two_nodes else 3, [self.program, *cases], self.folder, options)
+        require(re.findall(r"^passed (\w+)", output, re.MULTILINE) == cases, "a case did not finish", output)
+
+    def rules(self, route: Route) -> None:
+        receives = "receive_limit" if route is TCP_PROVIDER else "many_receives"
+        self.cases(route, [*RULES, receives, *(["windows"] if jobs.IS_VERSION_4 else []), "spawn"])
+
+    def killed(self, route: Route) -> None:
+        recovery = ["--enable-recovery"] if jobs.IS_VERSION_4 else ["--with-ft", "ulfm"]
+        job = jobs.launch(route, 3, [self.program, "killed"], self.folder, recovery)
+        output = job.stdout + job.stderr
+        require(job.stdout.count("survived") == 2 and job.returncode != 124, "a survivor did not finish", output)
+        require(re.search(r"ofi-mtl, rank 0: rank 2 .*ended without closing", output), "the cause is not named", output)
+
+    def selection(self) -> None:
+        bad = Route("bad", {"OFI_MTL_MATCHING": "hots"})
+        job = jobs.launch(bad, 3, [self.program, "tags"], self.folder)
+        require(job.returncode not in (0, 124) and '"hots"' in job.stderr, "a bad setting is not named", job.stderr)
+        unasked = subprocess.run(
+            [jobs.MPIRUN, "--oversubscribe", "-n", "3", self.program, "tags"],
+            env=jobs.environment(bad),
+            capture_output=True,
+            text=True,
+            timeout=jobs.TIME_LIMIT_SECONDS,
+            check=False,
+        )
+        require(unasked.returncode == 0 and "hots" not in unasked.stderr, "it ran unasked", unasked.stderr)
+
+    def agree_with_ob1(self, name: str, route: Route, results: Callable[[Route], object]) -> None:
+        if name not in self.on_ob1:
+            self.on_ob1[name] = results(OB1)
+        ours = results(route)
+        require(ours == self.on_ob1[name], "the results differ from ob1's", f"{ours}\n{self.on_ob1[name]}")
+
+    def hpcc(self, route: Route) -> None:
+        def results(route: Route) -> object:
+            jobs.run(route, 4, applications.prepare_hpcc(self.folder, 4, HPCC_ORDER), self.folder)
+            return applications.hpcc_results(self.folder, HPCC_ORDER)
+
+        self.agree_with_ob1("hpcc", route, results)
+
+    def lammps(self, route: Route) -> None:
+        def results(route: Route) -> object:
+            jobs.run(route, 4, applications.prepare_lammps(self.folder, LAMMPS_STEPS), self.folder)
+            return applications.lammps_results(self.folder)
+
+        self.agree_with_ob1("lammps", route, results)
+
+    def mpi4py(self, route: Route, ranks: int, modules: list[str]) -> None:
+        output = jobs.run(route, ranks, mpi4py_suite.command(modules), self.folder)
+        counts = re.findall(r"Ran (\d+) tests", output)
+        require(len(counts) == ranks and int(counts[0]) >= len(modules), "the tests did not all run", output)
+        print(f"({counts[0]} tests, {''.join(re.findall(r'skipped=([0-9]+)', output)[:1]) or 0} skipped) ", end="")
+
+    def plan(self, scope: str) -> Iterator[tuple[str, Callable[[], None]]]:
+        bind = functools.partial
+        routes = ONE_NODE if scope == "openmpi5" else [*ONE_NODE, TWO_NODES]
+        yield "selection", self.selection
+        for route in routes:
+            yield f"rules/{route.name}", bind(self.rules, route)
+            yield f"threads/{route.name}", bind(self.cases, route, ["threads"])
+            if not route.on_two_nodes:
+                yield f"killed/{route.name}", bind(self.killed, route)
+            if scope != "quick" or route in (SHARED_MEMORY, TCP_PROVIDER):
+                yield f"hpcc/{route.name}", bind(self.hpcc, route)
+            if scope == "all":
+                yield f"huge/{route.name}", bind(self.cases, route, ["huge"])
+                yield f"lammps/{route.name}", bind(self.lammps, route)
+        modules = mpi4py_suite.EVERYTHING if scope == "all" else mpi4py_suite.POINT_TO_POINT
+        for route in ONE_NODE:
+            for ranks in [2] if scope == "quick" else [2, 3]:
+                yield f"mpi4py/{route.name}/{ranks}", bind(self.mpi4py, route, ranks, modules)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scope", choices=["quick", "all", "openmpi5"])
+    parser.add_argument("words", nargs="*", help="run only the checks whose names contain one of these")
+    arguments = parser.parse_args()
+    failed = []
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as background:
+        plan = Checks(Path(folder)).plan(arguments.scope)
+        chosen = {name: check for name, check in plan if any(word in name for word in arguments.words or [""])}
+        if not chosen:
+            parser.error(f"no check is named like {arguments.words}")
+        needs_mpi4py = any(name.startswith("mpi4py") for name in chosen)
+        installation = background.submit(mpi4py_suite.install) if needs_mpi4py else None
+        for name, check in chosen.items():
+            if installation and name.startswith("mpi4py"):
+                installation.result()
+            print(f"Open MPI {jobs.VERSION}: {name} ", end="", flush=True)
+            began = time.monotonic()
+            try:
+                check()
+                print(f"passed in {time.monotonic() - began:.1f} s", flush=True)
+            except jobs.Failure as failure:
+                print(f"FAILED: {failure}", flush=True)
+                failed.append(name)
+    print(f"{len(chosen) - len(failed)} of {len(chosen)} checks passed", *failed, sep="\n  failed: ")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
