@@ -2,6 +2,7 @@
 
 use super::pair::{DEPTH, Pair, in_flight};
 use super::timing::per_iteration;
+use super::windows;
 use crate::Failure;
 
 pub(super) const FIGURES: &[Figure] = &[
@@ -17,6 +18,8 @@ pub(super) const FIGURES: &[Figure] = &[
     figure("deep-unexpected", 8, Unit::PerOne(DEPTH), |pair, bytes| {
         repeat(pair, bytes, Pair::deep_unexpected)
     }),
+    figure("rma-put-fence", 8, Unit::PerOne(1), windows::put_fence),
+    figure("rma-fetch-add", 8, Unit::PerOne(1), windows::fetch_add),
 ];
 
 /// Gives the seconds per iteration for a message size. What it sets up before it calls

@@ -4,6 +4,7 @@ mod figures;
 mod pair;
 mod payload;
 mod timing;
+mod windows;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

@@ -8,6 +8,7 @@ mod messages;
 mod payload;
 mod tally;
 mod watchdog;
+mod windows;
 
 use std::io::{self, Write};
 use std::mem::ManuallyDrop;
@@ -120,6 +121,7 @@ fn run_rounds(args: &Args, endpoint: &Endpoint, seed: u64, watchdog: &Watchdog) 
         let mut round = Round { common: common.fork(), own: own.fork(), tally: &mut tally, watchdog };
         let in_round = |fault| format!("rank {rank} failed in round {rounds} of seed {seed}: {fault}");
         messages.round(&mut round).map_err(in_round)?;
+        windows::round(&world, &mut round).map_err(in_round)?;
 
         // This also keeps the next round's traffic from ranks that are still in this one.
         let mut done = [args.share_done(rounds, start.elapsed())];

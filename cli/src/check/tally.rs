@@ -33,6 +33,9 @@ counts! {
     MatchedProbes "matched probes",
     CancelsInTime "cancels in time",
     CancelsTooLate "cancels that lost to a match",
+    Fences "fence epochs",
+    Posts "post and start epochs",
+    Locks "lock epochs",
     Replayed "frames sent again",
 }
 
