@@ -150,7 +150,7 @@ fn assemble(config: &Config, place: Place, reach: Reach) -> Result<Engine> {
     let remote_read = config.rendezvous == Rendezvous::Read;
     let mut eager_limit = config.eager_limit.unwrap_or(EAGER_LIMIT);
     if choice.provider.is_some() {
-        eager_limit = eager_limit.min(max_msg_size);
+        eager_limit = eager_limit.min(rails[0].max_eager_size);
     }
     setup.shared_memory = inbox.is_some();
     setup.rails = rails.iter().map(|opened| opened.rail.name().to_owned()).collect();

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
 use super::ring::Memory;
-use crate::buffer::{Source, copy};
+use crate::buffer::{Publisher, Source};
 
 /// The unit of a segment's layout: a multiple of every page size in use.
 pub(super) const PAGE: u64 = 64 << 10;
@@ -102,6 +102,7 @@ impl std::ops::Deref for DoorView {
 pub(crate) struct SlotView {
     mapping: Mapping,
     mask: u64,
+    publisher: Publisher,
 }
 
 impl SlotView {
@@ -110,7 +111,7 @@ impl SlotView {
         let mapping = Mapping::reserve(PAGE + 2 * ring_size)?;
         mapping.place(0, PAGE + ring_size, segment, offset)?;
         mapping.place(PAGE + ring_size, ring_size, segment, offset + PAGE)?;
-        Ok(Self { mapping, mask: ring_size - 1 })
+        Ok(Self { mapping, mask: ring_size - 1, publisher: Publisher::default() })
     }
 
     #[inline(always)]
@@ -159,7 +160,7 @@ impl Memory for SlotView {
     fn write(&self, position: u64, bytes: &[u8]) {
         assert!(bytes.len() as u64 <= PAGE || bytes.len() as u64 <= self.mask);
         // SAFETY: that many bytes are mapped there, and the reader has returned them.
-        unsafe { copy(bytes.as_ptr(), self.at(position), bytes.len()) }
+        unsafe { self.publisher.copy(bytes.as_ptr(), self.at(position), bytes.len()) }
     }
 
     fn consumed(&self) -> u64 {

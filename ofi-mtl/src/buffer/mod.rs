@@ -4,7 +4,11 @@
 //! valid until the engine reports the operation finished, and the engine reports that only once no
 //! transport holds a copy. Every access is checked against the buffer's length.
 
+mod copy;
+
 use std::ptr::NonNull;
+
+pub(crate) use copy::{Publisher, copy};
 
 /// Bytes to be sent.
 #[derive(Clone, Copy, Debug)]
@@ -92,23 +96,6 @@ impl Sink {
     pub(crate) fn fill(self, bytes: &[u8]) {
         // SAFETY: both ranges hold that many bytes, and nobody else has a slice of a lent sink.
         unsafe { copy(bytes.as_ptr(), self.start, bytes.len().min(self.len)) }
-    }
-}
-
-/// `memcpy`, without the call for a word or two.
-///
-/// # Safety
-/// As for [`std::ptr::copy_nonoverlapping`].
-#[inline(always)]
-pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    // SAFETY: every access lies within the caller's two ranges.
-    unsafe {
-        if (8..=16).contains(&len) {
-            std::ptr::copy_nonoverlapping(from, to, 8);
-            std::ptr::copy_nonoverlapping(from.add(len - 8), to.add(len - 8), 8);
-        } else {
-            std::ptr::copy_nonoverlapping(from, to, len);
-        }
     }
 }
 
