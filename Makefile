@@ -19,7 +19,7 @@ build:
 
 demo:
 	scripts/setup demo
-	$(MAKE) --no-print-directory build
+	cargo build --locked --release -p ofi-mtl-cli --bins --example tour
 	scripts/demo
 
 test:

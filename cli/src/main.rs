@@ -3,7 +3,9 @@
 mod bench;
 mod check;
 mod completions;
+mod info;
 mod run;
+mod size;
 mod tag;
 
 use std::io::{self, Write};
@@ -19,6 +21,9 @@ type Outcome = Result<ExitCode, Failure>;
 const EXAMPLES: &str = "\
 Examples:
   ofi-mtl run -n 4 -- ./solver --steps 100    start four ranks on this host
+  ofi-mtl info                                see what a job would use
+  ofi-mtl run -n 3 -- ofi-mtl check           verify it with random traffic
+  ofi-mtl run -n 2 -- ofi-mtl bench           measure it
   ofi-mtl tag match --receive 0,any,7 --send 0,3,7";
 
 /// Tagged messages with MPI's matching rules, over libfabric and shared memory
@@ -32,6 +37,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Run(run::Args),
+    Info(info::Args),
     Check(check::Args),
     Bench(bench::Args),
     Tag(tag::Args),
@@ -41,6 +47,7 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Run(args) => run::main(args),
+        Command::Info(args) => info::main(args),
         Command::Check(args) => check::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Tag(args) => tag::main(args),

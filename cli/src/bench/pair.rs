@@ -1,5 +1,7 @@
 //! The work that the two ranks do. Each method runs `n` iterations with messages of `bytes`.
 
+use std::ops::Range;
+
 use ofi_mtl::Channel;
 
 use super::payload::{Pages, check, expect, stamp};
@@ -48,32 +50,37 @@ impl Pair {
 
     /// Round trips, of which only each message's first word is written and read.
     pub(super) fn ping_pong(&mut self, n: u64, bytes: usize) -> Result<(), Failure> {
-        self.bounce(n, bytes, bytes, Channel::send, Some(self.peer))
+        self.bounce(0..n, bytes, bytes, Channel::send, Some(self.peer))
     }
 
     /// Round trips in which every cache line is written and read, as an application would.
     pub(super) fn touched(&mut self, n: u64, bytes: usize) -> Result<(), Failure> {
-        self.bounce(n, bytes, CACHE_LINE, Channel::send, Some(self.peer))
+        self.bounce(0..n, bytes, CACHE_LINE, Channel::send, Some(self.peer))
+    }
+
+    /// The round trip of [`touched`](Self::touched) that has this number.
+    pub(super) fn touched_trip(&mut self, trip: u64, bytes: usize) -> Result<(), Failure> {
+        self.bounce(trip..trip + 1, bytes, CACHE_LINE, Channel::send, Some(self.peer))
     }
 
     pub(super) fn synchronous(&mut self, n: u64, bytes: usize) -> Result<(), Failure> {
-        self.bounce(n, bytes, bytes, Channel::ssend, Some(self.peer))
+        self.bounce(0..n, bytes, bytes, Channel::ssend, Some(self.peer))
     }
 
     pub(super) fn any_source(&mut self, n: u64, bytes: usize) -> Result<(), Failure> {
-        self.bounce(n, bytes, bytes, Channel::send, None)
+        self.bounce(0..n, bytes, bytes, Channel::send, None)
     }
 
     fn bounce(
         &mut self,
-        n: u64,
+        trips: Range<u64>,
         bytes: usize,
         stride: usize,
         send: impl Fn(&Channel, usize, i32, &[u8]) -> ofi_mtl::Result<()>,
         source: Option<usize>,
     ) -> Result<(), Failure> {
         let (outgoing, incoming) = (&mut self.outgoing[..bytes], &mut self.incoming[..bytes]);
-        for turn in 0..2 * n {
+        for turn in 2 * trips.start..2 * trips.end {
             if turn % 2 == self.rank as u64 {
                 stamp(outgoing, stride, turn);
                 send(&self.world, self.peer, BOUNCE_TAG, outgoing)?;

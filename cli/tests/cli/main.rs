@@ -1,5 +1,8 @@
 //! The `ofi-mtl` command as a user runs it, with a module per subject.
 
+mod bench;
+mod check;
+mod info;
 mod run;
 mod support;
 mod tag;

@@ -50,3 +50,21 @@ pub(crate) fn ofi_mtl(arguments: &str) -> Ended {
 pub(crate) fn bash(script: &str) -> Ended {
     finish(limited("bash").args(["-o", "pipefail", "-c", script, OFI_MTL]))
 }
+
+/// `ofi-mtl` on loopback, with these settings and none from outside.
+pub(crate) fn with_settings(settings: &[(&str, &str)], arguments: &str) -> Command {
+    let mut command = limited(OFI_MTL);
+    for (name, _) in std::env::vars_os() {
+        if name == "FI_PROVIDER" || name.as_encoded_bytes().starts_with(b"OFI_MTL_") {
+            command.env_remove(name);
+        }
+    }
+    command.envs(["FI_TCP_IFACE", "FI_NET_IFACE", "FI_SOCKETS_IFACE"].map(|name| (name, "lo")));
+    command.envs(settings.iter().copied()).args(arguments.split_whitespace());
+    command
+}
+
+/// A subcommand as the ranks of a job, which are not pinned since tests run side by side.
+pub(crate) fn job(ranks: usize, settings: &[(&str, &str)], arguments: &str) -> Ended {
+    finish(&mut with_settings(settings, &format!("run --no-pin -n {ranks} -- ofi-mtl {arguments}")))
+}

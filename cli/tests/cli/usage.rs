@@ -2,7 +2,15 @@ use crate::support::{bash, ofi_mtl};
 
 #[test]
 fn help_has_examples_and_the_version_is_the_package_s() {
-    for arguments in ["--help", "run --help", "tag --help", "completions --help"] {
+    for arguments in [
+        "--help",
+        "run --help",
+        "info --help",
+        "check --help",
+        "bench --help",
+        "tag --help",
+        "completions --help",
+    ] {
         assert!(ofi_mtl(arguments).success().contains("Examples:"), "{arguments}");
     }
     assert_eq!(ofi_mtl("--version").success().trim(), concat!("ofi-mtl ", env!("CARGO_PKG_VERSION")));
