@@ -145,8 +145,7 @@ fn assemble(config: &Config, place: Place, reach: Reach) -> Result<Engine> {
         made.inspect_err(|why| setup.reasons.push(format!("no shared memory, since {why}"))).ok()
     });
 
-    let max_msg_size =
-        rails.iter().map(|opened| opened.rail.limits().max_msg_size).min().unwrap_or(usize::MAX);
+    let max_msg_size = rails.iter().map(|opened| opened.max_send_size).min().unwrap_or(usize::MAX);
     let remote_read = config.rendezvous == Rendezvous::Read;
     let mut eager_limit = config.eager_limit.unwrap_or(EAGER_LIMIT);
     if choice.provider.is_some() {

@@ -48,6 +48,8 @@ pub(crate) struct Opened {
     /// A longer send is known to complete only once it is matched, so provider matching gains nothing
     /// from a higher eager limit.
     pub(crate) max_eager_size: usize,
+    /// The longest send that is safe, which may be less than the provider takes.
+    pub(crate) max_send_size: usize,
     /// Why this provider and domain.
     pub(crate) reason: String,
 }
@@ -56,10 +58,13 @@ pub(crate) fn open(want: &Want) -> Result<Opened> {
     let (offer, reason) = select::choose(library::load(want.ranks)?, want)?;
     let offer = offer.improved(want);
     let site = offer.site.clone();
-    let eager_size = site.quirks().eager_size_before.filter(|&(fixed, _)| offer.library().version() < fixed);
+    let size_limit = |quirk: Option<(_, usize)>| {
+        let size = quirk.filter(|&(fixed, _)| offer.library().version() < fixed);
+        size.map_or(usize::MAX, |(_, size)| size).min(offer.limits.max_msg_size)
+    };
     Ok(Opened {
-        max_eager_size: eager_size
-            .map_or(offer.limits.max_msg_size, |(_, size)| size.min(offer.limits.max_msg_size)),
+        max_eager_size: size_limit(site.quirks().eager_size_before),
+        max_send_size: size_limit(site.quirks().send_size_before),
         misorders_directed: offer.library().version() >= site.quirks().misorders_directed_since,
         rail: Box::new(rail::FabricRail::open(offer)?),
         matches_well: site.quirks().matches_well,

@@ -25,6 +25,8 @@ pub(super) struct Quirks {
     pub(super) elastic_cq: bool,
     /// Before this version, a send of more bytes than this completes only once it is matched.
     pub(super) eager_size_before: Option<(Version, usize)>,
+    /// Before this version, no send may be longer than this, whatever the provider reports.
+    pub(super) send_size_before: Option<(Version, usize)>,
     /// Whether an inject stays in a queue until the provider is next driven.
     pub(super) lazy_inject: bool,
     /// Before this version its reads are unsafe, and this other provider stands in if reads are wanted.
@@ -59,6 +61,7 @@ const UNKNOWN: Quirks = Quirks {
     wait_fd: false,
     elastic_cq: false,
     eager_size_before: None,
+    send_size_before: None,
     lazy_inject: false,
     reader_before: None,
     successor: None,
@@ -114,8 +117,9 @@ pub(super) static TABLE: [Quirks; 14] = [
         name: "tcp;ofi_rxm",
         automatic: true,
         interface_variable: Some("FI_TCP_IFACE"),
-        // The old tcp frees a half-done read twice when its connection ends, and rxm then crashes.
-        cures_before: &[((1, 18), ("FI_OFI_RXM_USE_RNDV_WRITE", "1"))],
+        // This keeps clear of rxm's own rendezvous. By read, it crashes when a connection ends half-way,
+        // since the old tcp frees the read twice. By write, it mixes up two senders' transfers.
+        send_size_before: Some(((1, 18), 16 << 10)),
         reader_before: Some(((1, 18), "net;ofi_rxm")),
         ..RXM
     },

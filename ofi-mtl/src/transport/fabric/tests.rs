@@ -377,7 +377,8 @@ fn interrupt(pair: &mut Pair, start: impl Fn(&mut Pair, Source, Sink)) {
 
 #[test]
 fn either_end_may_close_in_the_middle_of_a_send() {
-    on_each_provider(|pair| {
+    // rxm reads a long message, so only a provider whose reads are safe is ever given one.
+    on_each_provider_with(READS, |pair| {
         interrupt(pair, |pair, source, sink| {
             let label = pair.label(2);
             pair.insist(RECEIVER, |rail| rail.receive(exactly(2), sink, sink.len(), u64::MAX));
