@@ -132,6 +132,10 @@ pub(crate) trait Rail: Send {
     /// Looks for an unexpected message. With `claim`, a hit is set aside, and the handle stays good
     /// for one successful `receive_claimed`.
     fn peek(&mut self, filter: Filter, claim: bool, token: u64) -> Result<Operation, Refusal>;
+    /// Whether a peek may find a message that a posted receive has the right to.
+    fn peeks_past_receives(&self) -> bool {
+        false
+    }
     fn receive_claimed(
         &mut self,
         claim: Operation,

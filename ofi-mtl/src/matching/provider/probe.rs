@@ -3,7 +3,7 @@
 use tag_layout::{Pattern, SendKind};
 
 use super::{Arrival, Meeting, stray};
-use crate::engine::{Engine, MessageId, NO_PEER, PeerId, Token};
+use crate::engine::{Engine, MessageId, NO_PEER, PeerId, Token, Work};
 use crate::link::rails::failure;
 use crate::matching::Key;
 use crate::matching::unexpected::{Body, Message};
@@ -46,8 +46,21 @@ impl Engine {
 
     /// The oldest message that passes the filter, once its length is known.
     fn inspect(&mut self, filter: Filter) -> Result<Option<(Key, usize)>> {
-        let Some((_, tagged)) = self.peek(filter, false)? else { return Ok(None) };
-        let Arrival { kind, key, ticket, len } = self.arrival(tagged).ok_or_else(stray)?;
+        let Arrival { kind, key, ticket, len } = loop {
+            let lodged = self.matcher().lodged;
+            let Some((_, tagged)) = self.peek(filter, false)? else { return Ok(None) };
+            let arrival = self.arrival(tagged).ok_or_else(stray)?;
+            if self.fabric.rails.iter().any(|rail| rail.port.peeks_past_receives()) {
+                // A receive that ended during the peek may have taken the message, and a pending one will.
+                if self.matcher().lodged != lodged {
+                    continue;
+                }
+                if self.is_awaited(arrival.key) {
+                    return Ok(None);
+                }
+            }
+            break arrival;
+        };
         if kind != SendKind::Rts {
             return Ok(Some((key, len)));
         }
@@ -57,6 +70,12 @@ impl Engine {
             // Its length will never come, and it must not hide the messages behind it.
             _ => self.peers[peer].health.is_severed().then_some((key, 0)),
         })
+    }
+
+    fn is_awaited(&self, message: Key) -> bool {
+        let accepts =
+            |id| matches!(self.requests[id].work, Work::Lodged(receive) if receive.key.accepts(message));
+        self.requests.ids().any(accepts)
     }
 
     pub(crate) fn probe_provider(&mut self, peer: PeerId, key: Key) -> Result<Option<Status>> {

@@ -29,6 +29,8 @@ pub(super) struct Quirks {
     pub(super) send_size_before: Option<(Version, usize)>,
     /// Whether an inject stays in a queue until the provider is next driven.
     pub(super) lazy_inject: bool,
+    /// Whether a new receive meets the waiting messages only when the provider is next driven, if then.
+    pub(super) lazy_match: bool,
     /// Before this version its reads are unsafe, and this other provider stands in if reads are wanted.
     pub(super) reader_before: Option<(Version, &'static str)>,
     /// The provider that took this one's place in later versions.
@@ -63,6 +65,7 @@ const UNKNOWN: Quirks = Quirks {
     eager_size_before: None,
     send_size_before: None,
     lazy_inject: false,
+    lazy_match: false,
     reader_before: None,
     successor: None,
     interface_variable: None,
@@ -146,6 +149,7 @@ pub(super) static TABLE: [Quirks; 14] = [
         automatic: true,
         unbounded_receives_since: ALWAYS,
         lazy_inject: true,
+        lazy_match: true,
         interface_variable: Some("FI_SOCKETS_IFACE"),
         ..SOFTWARE
     },

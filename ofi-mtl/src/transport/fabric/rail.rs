@@ -342,6 +342,10 @@ impl Rail for FabricRail {
         })
     }
 
+    fn peeks_past_receives(&self) -> bool {
+        self.offer.site.quirks().lazy_match
+    }
+
     fn receive_claimed(
         &mut self,
         claim: Operation,
