@@ -120,7 +120,7 @@ impl Engine {
             }
         }
         let peer = &mut self.peers[id];
-        peer.account.credit += card.credit as usize;
+        peer.account.reserve += card.credit as usize;
         if peer.health.refuses_sends.is_none() && self.refusal.is_none() {
             peer.short_limit = peer.record_payload.min(self.policy.eager_limit) + 1;
         }

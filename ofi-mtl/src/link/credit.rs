@@ -4,6 +4,8 @@
 //! asks for more and waits. Only when it is refused do its sends become rendezvous, so matching
 //! goes on, and a program that stays under the limit never notices.
 
+use std::time::Duration;
+
 use crate::engine::{Engine, PeerId};
 use crate::wire::record::{Header, kind};
 
@@ -11,6 +13,8 @@ use crate::wire::record::{Header, kind};
 const BOOKKEEPING: usize = 192;
 /// An active peer is kept supplied with this much.
 const WINDOWS: std::ops::RangeInclusive<usize> = 256 << 10..=2 << 20;
+/// The most that the fast path spends between two looks at the clock.
+const MAX_RATION: usize = 64 << 10;
 
 #[inline(always)]
 pub(crate) fn cost(len: usize) -> usize {
@@ -27,12 +31,27 @@ enum Plea {
 
 #[derive(Default)]
 pub(crate) struct Account {
-    /// What this endpoint may still send to the peer.
+    /// With `reserve`, what this endpoint may still send to the peer. The fast path sees only this.
     pub(crate) credit: usize,
+    pub(crate) reserve: usize,
+    /// When the fast path was last given credit, and how much.
+    ration: (Duration, usize),
     plea: Plea,
     /// What the peer may still send here.
     allowance: usize,
     starved: bool,
+}
+
+impl Account {
+    /// Lets the fast path spend about as much as the program sends before the clock moves. It reads
+    /// no clock itself, so running out is what brings a program that only sends back to the timers.
+    pub(crate) fn ration(&mut self, now: Duration) {
+        let (last, bytes) = self.ration;
+        let bytes = if now == last { (4 * bytes + cost(0)).min(MAX_RATION) } else { 0 };
+        let total = self.credit.saturating_add(self.reserve);
+        (self.ration, self.credit, self.reserve) =
+            ((now, bytes), total.min(bytes), total.saturating_sub(bytes));
+    }
 }
 
 pub(crate) struct Credits {
@@ -90,6 +109,8 @@ impl Engine {
     /// Says whether there is credit for `len` bytes, and asks for it if not. Takes none.
     pub(crate) fn check_credit(&mut self, peer: PeerId, len: usize) -> Spend {
         let account = &mut self.peers[peer].account;
+        let drawn = cost(len).saturating_sub(account.credit).min(account.reserve);
+        (account.credit, account.reserve) = (account.credit + drawn, account.reserve - drawn);
         match account.plea {
             _ if account.credit >= cost(len) => return Spend::Granted,
             Plea::Refused => return Spend::Refused,
@@ -104,7 +125,7 @@ impl Engine {
 
     pub(crate) fn on_credit(&mut self, peer: PeerId, bytes: u32) {
         let account = &mut self.peers[peer].account;
-        account.credit = account.credit.saturating_add(bytes as usize);
+        account.reserve = account.reserve.saturating_add(bytes as usize);
         account.plea = if bytes == 0 { Plea::Refused } else { Plea::None };
     }
 

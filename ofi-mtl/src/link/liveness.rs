@@ -18,6 +18,8 @@ const IN_TRANSIT: Duration = Duration::from_millis(150);
 const DOUBT: Duration = Duration::from_millis(1000);
 /// Bounds the last look for a dead peer's messages while others keep sending.
 const LAST_POLLS: usize = 4096;
+/// For each member that is gone, an any-source receive watches this many more.
+const WATCHED_PER_LOSS: usize = 16;
 
 #[derive(Default)]
 pub(crate) struct Health {
@@ -30,6 +32,7 @@ pub(crate) struct Health {
     watched: bool,
     /// When the kernel said that it was gone.
     vanished: Option<Duration>,
+    announced_close: bool,
     /// A provider's error, its time, and whether something was lost with it.
     suspicion: Option<(Error, Duration, bool)>,
     /// The time at which no rail reached it any more, and the attention when that was last so.
@@ -177,6 +180,18 @@ impl Engine {
         worked
     }
 
+    /// Follows a send that did not have to wait. A program that makes no other call has to learn of a
+    /// dead peer or a lost rail too.
+    #[inline]
+    pub(crate) fn look_after(&mut self, id: PeerId) {
+        let (now, peer) = ((self.clock)(), &mut self.peers[id]);
+        peer.health.awaited = true;
+        peer.account.ration(now);
+        if now >= self.timers.next_tick {
+            self.progress();
+        }
+    }
+
     /// Notes that something waits for this peer. An error if nothing more will come from it.
     pub(crate) fn await_peer(&mut self, peer: PeerId) -> Result<()> {
         let health = &mut self.peers[peer].health;
@@ -187,18 +202,27 @@ impl Engine {
     /// As `await_peer`, for whichever other member may still send.
     pub(crate) fn await_any(&mut self, group: &Group) -> Result<()> {
         let mut gone: Option<Error> = None;
+        // One live member is enough. But ranks die together, so each loss widens the search.
+        let (mut alive, mut wanted) = (0, 1);
         for rank in (0..group.size()).map(|step| (group.rank() + 1 + step) % group.size()) {
             if group.name_of(rank) == Some(self.name) {
                 continue;
             }
             // A member whose address is not known yet may still write.
             let Ok(peer) = self.peer_in(group, rank) else { return Ok(()) };
-            let Err(error) = self.await_peer(peer) else { return Ok(()) };
+            let Err(error) = self.await_peer(peer) else {
+                alive += 1;
+                if alive == wanted {
+                    break;
+                }
+                continue;
+            };
+            wanted += WATCHED_PER_LOSS;
             if gone.as_ref().is_none_or(|first| first.kind() == ErrorKind::PeerClosed) {
                 gone = Some(error);
             }
         }
-        gone.map_or(Ok(()), |last| {
+        gone.filter(|_| alive == 0).map_or(Ok(()), |last| {
             let error =
                 Error::new(last.kind(), format!("no other rank of this channel is left to send: {last}"));
             Err(error.with_rank(last.rank().unwrap_or_default() as u32))
@@ -232,7 +256,8 @@ impl Engine {
                     self.rail_changed(peer, rail, false);
                 }
                 Sign::Notice(bytes) => {
-                    let Ok(Notice { rails, cut_off }) = borsh::from_slice(&bytes) else { continue };
+                    let Ok(Notice { rails, cut_off, closed }) = borsh::from_slice(&bytes) else { continue };
+                    self.peers[peer].health.announced_close |= closed;
                     self.rails_moved(peer, rails);
                     if cut_off.contains(&[self.name.job, self.name.rank]) {
                         let why = "it has given up on its link to this rank; see its errors for the cause";
@@ -297,7 +322,7 @@ impl Engine {
         let peer = &self.peers[id];
         let clean = match peer.outlet.as_ref().map(|outlet| outlet.ending()) {
             _ if peer.health.heard => return None,
-            _ if peer.health.state() == PeerState::Closed => true,
+            _ if peer.health.announced_close || peer.health.state() == PeerState::Closed => true,
             Some(ending) => ending == Some(Ending::Closed),
             None => self.directory.as_mut().is_some_and(|directory| directory.has_closed(peer.name)),
         };

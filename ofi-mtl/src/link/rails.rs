@@ -224,12 +224,13 @@ impl Engine {
         self.release_pieces(rail);
     }
 
-    pub(super) fn announce(&mut self) {
+    pub(crate) fn announce(&mut self) {
         let cut_off =
             self.peers.ids().rev().map(|id| &self.peers[id]).filter(|peer| peer.health.is_cut_off());
         let cut_off = cut_off.map(|peer| [peer.name.job, peer.name.rank]).take(MAX_CUT_OFF).collect();
+        let closed = self.closing.as_ref().is_some_and(|closing| closing.finished);
         if let Some(watch) = &mut self.watch {
-            watch.announce(&encode(&Notice { rails: self.card.rails.clone(), cut_off }));
+            watch.announce(&encode(&Notice { rails: self.card.rails.clone(), cut_off, closed }));
         }
     }
 

@@ -4,6 +4,7 @@
 
 use std::time::Duration;
 
+use super::send::{Outgoing, Stage};
 use crate::engine::{Engine, PeerId, Peers, RequestId, Work};
 use crate::link::liveness::closed;
 use crate::log::log;
@@ -19,7 +20,7 @@ pub(crate) struct Closing {
     /// No request before this one is a receive.
     next_receive: u32,
     delivered_at: Option<Duration>,
-    finished: bool,
+    pub(crate) finished: bool,
 }
 
 fn endpoint_closed() -> Error {
@@ -62,6 +63,7 @@ impl Engine {
         }
         if !std::mem::replace(&mut closing.finished, true) {
             self.inbox.iter().for_each(|inbox| inbox.end(Ending::Closed));
+            self.announce();
             self.directory.iter_mut().for_each(|directory| directory.leave());
         }
         Some(self.lost_send.clone().map_or(Ok(()), Err))
@@ -94,6 +96,13 @@ impl Engine {
     }
 
     pub(super) fn on_closing(&mut self, peer: PeerId) {
+        // It has finished its receives, but may be gone before the provider confirms the last piece.
+        let sends: Vec<_> = self.peers[peer].tickets.iter().map(|(_, &send)| send).collect();
+        for send in sends {
+            if matches!(self.outgoing(send), Outgoing { stage: Stage::Serving, pieces: 1.., .. }) {
+                self.end_send(send);
+            }
+        }
         self.stop_sending(peer, closed(self.peers[peer].name));
     }
 

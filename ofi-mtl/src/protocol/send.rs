@@ -137,7 +137,9 @@ impl Engine {
         if self.peers[peer].frames.is_some() && !(mode == SendMode::Batched && self.continues_burst(peer)) {
             self.pump_if_listed(peer);
         }
-        self.take(id).map_or(Ok(Some(id)), |outcome| outcome.map(|_| None))
+        let Some(outcome) = self.take(id) else { return Ok(Some(id)) };
+        self.look_after(peer);
+        outcome.map(|_| None)
     }
 
     #[inline]

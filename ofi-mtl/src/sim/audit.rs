@@ -72,7 +72,10 @@ pub(super) fn leaks(job: &Job) -> Vec<(usize, &'static str)> {
                 && !job.are_partitioned(rank, other)
                 && let Some(id) = theirs.peers.named(engine.name)
             {
-                require(peer.account.credit == theirs.peers[id].account.allowance(), "a peer's credit");
+                require(
+                    peer.account.credit + peer.account.reserve == theirs.peers[id].account.allowance(),
+                    "a peer's credit",
+                );
             }
         }
     }

@@ -105,6 +105,8 @@ pub(crate) struct Notice {
     pub(crate) rails: Vec<RailCard>,
     /// Live peers that it has given up on, so that they do not wait for it.
     pub(crate) cut_off: Vec<[u32; 2]>,
+    /// It has closed cleanly. Watchers that never exchanged a message with it get no other goodbye.
+    pub(crate) closed: bool,
 }
 
 pub(crate) fn encode(value: &impl BorshSerialize) -> Vec<u8> {
