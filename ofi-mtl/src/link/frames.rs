@@ -20,6 +20,14 @@ const MAX_EARLY: u64 = 1 << 20;
 /// A burst's frame leaves at this size, so that the receiver works while the sender does.
 const BATCH_BYTES: usize = 8 << 10;
 
+/// How handing a frame to a rail went.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Attempt {
+    Left,
+    Busy,
+    Failed,
+}
+
 #[derive(Default)]
 pub(crate) struct Frames {
     key: u64,
@@ -157,15 +165,18 @@ impl Engine {
         }
         let header = FrameHeader::new(frames.key, name, frames.next_sequence, frames.expected);
         self.fabric.frames[id as usize].block().sink().fill(bytemuck::bytes_of(&header));
-        if !self.transmit(peer, id) {
-            return false;
-        }
+        let left = match self.transmit(peer, id) {
+            Attempt::Left => true,
+            // It may arrive for all that, so no record may be added to it under this number.
+            Attempt::Failed if redundant => false,
+            _ => return false,
+        };
         let frames = self.frames(peer);
         (frames.staged, frames.reported, frames.report_now) = (None, frames.expected, false);
         frames.next_sequence += 1;
         if redundant {
             frames.retained.push_back(id);
-            frames.sent += 1;
+            frames.sent += usize::from(left);
         } else {
             self.fabric.release(id);
         }
@@ -177,9 +188,9 @@ impl Engine {
         true
     }
 
-    fn transmit(&mut self, peer: PeerId, id: u32) -> bool {
+    fn transmit(&mut self, peer: PeerId, id: u32) -> Attempt {
         let rail = self.frames(peer).current;
-        let Some(to) = self.route(peer, rail) else { return false };
+        let Some(to) = self.route(peer, rail) else { return Attempt::Busy };
         let (frame, open) = (&mut self.fabric.frames[id as usize], &mut self.fabric.rails[rail]);
         let (label, source) =
             (Label { to, bits: frame.bits, data: None }, frame.block().source().part(0, frame.len));
@@ -189,7 +200,8 @@ impl Engine {
             open.port.send(label, source, Token::FrameSent(id).pack()).map(|_| frame.in_flight[rail] += 1)
         };
         self.counters.frames_sent += u64::from(sent.is_ok());
-        self.accepted(peer, rail, sent).is_some()
+        let refusal = if matches!(sent, Err(Refusal::Busy)) { Attempt::Busy } else { Attempt::Failed };
+        self.accepted(peer, rail, sent).map_or(refusal, |()| Attempt::Left)
     }
 
     /// Takes note of a rail's answer to an operation for this peer.
@@ -211,7 +223,7 @@ impl Engine {
         loop {
             let frames = self.frames(peer);
             let (Some(&id), sent) = (frames.retained.get(frames.sent), frames.sent) else { break };
-            if !self.transmit(peer, id) {
+            if self.transmit(peer, id) != Attempt::Left {
                 break;
             }
             self.frames(peer).sent = sent + 1;
@@ -236,7 +248,7 @@ impl Engine {
         let frames = self.frames(peer);
         let header = FrameHeader::new(frames.key, name, 0, frames.expected);
         self.fabric.frames[id as usize].block().sink().fill(bytemuck::bytes_of(&header));
-        if self.transmit(peer, id) {
+        if self.transmit(peer, id) == Attempt::Left {
             let frames = self.frames(peer);
             (frames.reported, frames.report_now) = (frames.expected, false);
         }
