@@ -16,6 +16,8 @@ use crate::wire::split;
 
 /// Up to this size a copy costs less than a receive or a registration of its own.
 const INLINE_BYTES: usize = 4 << 10;
+/// With more messages than this waiting, an offer's keys are not kept, and its bytes are asked for.
+const MAX_KEPT_KEYS: usize = 4096;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Incoming {
@@ -47,8 +49,9 @@ pub(crate) struct Terms {
 }
 
 impl Engine {
+    /// Up to this size the bytes follow as a record. So does a flood's, which only lacked credit.
     fn inline_bytes(&self, peer: PeerId) -> usize {
-        INLINE_BYTES.min(self.peers[peer].record_payload)
+        INLINE_BYTES.max(self.policy.eager_limit).min(self.peers[peer].record_payload)
     }
 
     pub(super) fn start_rendezvous(&mut self, peer: PeerId, id: RequestId) -> bool {
@@ -123,6 +126,7 @@ impl Engine {
         match self.match_posted(peer, key, len) {
             Some((id, sink)) => self.begin_pull(id, sink, ticket, keys),
             None => {
+                let keys = keys.filter(|_| self.unexpected.messages.len() < MAX_KEPT_KEYS);
                 drop(self.hold(key, Message { peer, ticket: Some(ticket), len, body: Body::Offered(keys) }))
             }
         }
