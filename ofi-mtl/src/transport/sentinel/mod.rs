@@ -41,6 +41,8 @@ pub(crate) struct Sentinel {
     poller: Poller,
     listeners: Listeners,
     peers: BTreeMap<u32, Peer>,
+    /// For the next poll.
+    signs: Vec<(u32, Sign)>,
     /// No peer's timer runs out before this.
     due: Duration,
 }
@@ -81,19 +83,25 @@ impl Sentinel {
             poller,
             listeners,
             peers: BTreeMap::new(),
+            signs: Vec::new(),
             due: Duration::MAX,
         })
     }
 
+    /// Whether a peer elsewhere has one of our own addresses on this rail, as hosts' bridges do.
+    fn leads_here(&self, address: &Address, rail: usize) -> bool {
+        let is_ours = |ip: IpAddr| ip.is_loopback() || self.local_ips.contains(&ip);
+        !self.address.identity.same_network(&address.identity)
+            && address.listeners.get(rail).is_some_and(|remote| is_ours(remote.ip()))
+    }
+
     /// One link for each rail on which the peer's address leads to the peer.
     fn links_to(&self, peer: u32, address: &Address) -> Vec<Link> {
-        let neighbour = self.address.identity.same_network(&address.identity);
         let pace = if self.rails.len() > 1 { Pace::SEVERAL_RAILS } else { Pace::ONE_RAIL };
         // Dialling ourselves in its place would be refused, and a refusal means death.
-        let leads_here = |ip: IpAddr| ip.is_loopback() || self.local_ips.contains(&ip);
         let rails = self.rails.iter().zip(&address.listeners).enumerate();
         rails
-            .filter(|(_, (_, remote))| neighbour || !leads_here(remote.ip()))
+            .filter(|&(rail, _)| !self.leads_here(address, rail))
             .map(|(rail, (local, &remote))| {
                 let local = local.filter(|local| interface::can_reach(*local, remote.ip()));
                 Link::new(peer, rail, local, remote, address.identity, pace)
@@ -110,6 +118,11 @@ impl Watch for Sentinel {
     fn watch(&mut self, peer: u32, address: &[u8], on_fabric: bool, now: Duration) {
         let Some(address) = Address::decode(address) else { return };
         let links = if on_fabric { self.links_to(peer, &address) } else { Vec::new() };
+        // A rail without an IP address of its own may work all the same.
+        let is_dead_end =
+            |&rail: &usize| on_fabric && self.rails[rail].is_some() && self.leads_here(&address, rail);
+        let dead_ends: Vec<_> = (0..self.rails.len()).filter(is_dead_end).collect();
+        self.signs.extend(dead_ends.into_iter().map(|rail| (peer, Sign::RailDown(rail))));
         let fresh = || Peer::new(peer, address.identity, &self.address.identity.process);
         let watched = self.peers.entry(peer).or_insert_with(fresh);
         if watched.identity != address.identity {
@@ -131,6 +144,7 @@ impl Watch for Sentinel {
         if self.peers.is_empty() && self.rails.is_empty() {
             return;
         }
+        signs.append(&mut self.signs);
         for token in self.poller.ready() {
             match token {
                 Token::Listener(rail) => self.listeners.accept(rail as usize, &self.poller),

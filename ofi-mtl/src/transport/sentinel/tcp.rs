@@ -53,7 +53,8 @@ pub(super) fn failed_by_icmp(socket: &Socket) -> bool {
 }
 
 /// If bytes that were sent await their acknowledgement, how long the other kernel has been silent
-/// beyond one round trip. Bytes held back by a closed window were not sent.
+/// beyond one round trip. Bytes held back by a closed window were not sent. Nor were those that
+/// this host's own firewall or interface refused, but then the kernel's probes go unanswered.
 pub(super) fn overdue(socket: &Socket) -> Option<Duration> {
     // SAFETY: the struct holds only integers.
     let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
@@ -70,5 +71,6 @@ pub(super) fn overdue(socket: &Socket) -> Option<Duration> {
     };
     let silence = Duration::from_millis(info.tcpi_last_ack_recv.into());
     let round_trip = Duration::from_micros(info.tcpi_rtt.into());
-    (result == 0 && info.tcpi_unacked > 0).then(|| silence.saturating_sub(round_trip))
+    (result == 0 && (info.tcpi_unacked > 0 || info.tcpi_probes > 0))
+        .then(|| silence.saturating_sub(round_trip))
 }

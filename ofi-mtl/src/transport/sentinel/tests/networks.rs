@@ -117,7 +117,9 @@ fn another_networks_loopback_is_never_dialled() {
     in_new_network(|| {
         let peer = in_new_network(|| open(&[None])).unwrap();
         assert_eq!(Some(peer.address.listeners[0].ip()), loopback(1));
-        Observer::new(&ONE_RAIL, &peer.address()).expect_nothing(None);
+        let mut observer = Observer::new(&ONE_RAIL, &peer.address());
+        observer.expect(None, &[Sign::RailDown(0)]);
+        observer.expect_nothing(None);
     });
 }
 
