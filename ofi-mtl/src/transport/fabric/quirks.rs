@@ -151,6 +151,8 @@ pub(super) static TABLE: [Quirks; 14] = [
         lazy_inject: true,
         lazy_match: true,
         interface_variable: Some("FI_SOCKETS_IFACE"),
+        // A send blocks while it connects, for 15 s on a cut rail. The link tries again by itself.
+        cures: &[("FI_SOCKETS_CONN_TIMEOUT", "250"), ("FI_SOCKETS_MAX_CONN_RETRY", "1")],
         ..SOFTWARE
     },
     Quirks {
