@@ -298,7 +298,9 @@ impl Engine {
     /// For how long no rail has reached this peer, if none does now.
     fn outage(&mut self, id: PeerId) -> Option<Duration> {
         let (peer, now, attention) = (&self.peers[id], self.timers.now, self.timers.attention);
-        let no_rail = peer.outlet.is_none() && peer.frames.is_some() && self.healthy_rail(id, 0).is_none();
+        // A peer has no paths while its HELLO is late.
+        let on_fabric = peer.frames.as_ref().is_some_and(|frames| !frames.paths.is_empty());
+        let no_rail = on_fabric && self.healthy_rail(id, 0).is_none();
         let health = &mut self.peers[id].health;
         // Rails that only give errors seem healthy between one replay and the next.
         health.outage.take_if(|(_, latest)| health.heard || attention > *latest + 2 * *OVERDUE.end());

@@ -119,6 +119,8 @@ impl Engine {
 
     pub(super) fn rail_changed(&mut self, peer: PeerId, rail: usize, down: bool) {
         let redundant = self.fabric.is_redundant();
+        // Only the provider knows on which rail the peer is reading.
+        let offering = self.policy.remote_read && !self.peers[peer].tickets.is_empty();
         let Some(path) = self.peers[peer].frames.as_mut().and_then(|frames| frames.paths.get_mut(rail))
         else {
             return;
@@ -133,7 +135,7 @@ impl Engine {
             if down { "down" } else { "up again" }
         );
         if redundant {
-            if down && (used || self.has_pieces_on(peer, rail)) {
+            if down && (used || offering || self.has_pieces_on(peer, rail)) {
                 self.reopen_soon(rail);
             }
             let current = self.frames(peer).current;
