@@ -107,9 +107,12 @@ impl Engine {
         let Work::Lodged(Lodged { sink, operation, .. }) = self.requests[id].work else { return };
         self.matcher().lodged -= 1;
         let (peer, reason) = (self.requests[id].peer, self.requests[id].error.take());
+        // A receive that the provider failed may be partly written, so it does not count as cancelled.
+        let interrupted = operation.is_some() && matches!(outcome, Outcome::Failed(_));
+        let reason = reason.filter(|reason| !interrupted || reason.kind() != ErrorKind::Cancelled);
         let delivered = match outcome {
             Outcome::Matched(tagged) => self.deliver(id, sink, tagged),
-            Outcome::Failed(error) if peer != NO_PEER && operation.is_some() && reason.is_none() => {
+            Outcome::Failed(error) if interrupted && peer != NO_PEER && reason.is_none() => {
                 // The sender failed in mid-message, so the receive ends with the verdict on it.
                 self.requests[id].work = Work::Receiving(Incoming::new(Sink::EMPTY, 0, None));
                 self.path_failed(peer, 0, error, true);
