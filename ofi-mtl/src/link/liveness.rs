@@ -42,6 +42,8 @@ pub(crate) struct Health {
     /// Why nothing more will come from it.
     pub(crate) silence: Option<Error>,
     severed: bool,
+    /// It was severed for what it sent, so the rails to it still work.
+    pub(crate) offended: bool,
     pub(crate) told_closing: bool,
     pub(crate) told_goodbye: bool,
 }
@@ -53,9 +55,19 @@ impl Health {
         self.severed
     }
 
+    /// Severed, and known to have ended.
+    pub(crate) fn is_gone(&self) -> bool {
+        self.severed && self.vanished.is_some()
+    }
+
     /// Severed although it may be alive.
     pub(crate) fn is_cut_off(&self) -> bool {
         self.severed && self.vanished.is_none()
+    }
+
+    /// A buffer that the provider keeps for an offender is free once that has ended.
+    fn is_worth_watching(&self) -> bool {
+        !self.severed || self.offended && self.vanished.is_none()
     }
 
     /// An operation was accepted, so earlier refusals were passing ones.
@@ -107,6 +119,7 @@ impl Engine {
         let text = format!(
             "{name} sent a malformed record and is no longer listened to; look for memory corruption in that rank"
         );
+        self.peers[peer].health.offended |= !self.peers[peer].health.severed;
         self.sever(peer, Error::new(ErrorKind::Protocol, text).with_rank(name.rank));
     }
 
@@ -116,7 +129,7 @@ impl Engine {
         let redundant = self.fabric.is_redundant();
         let quiet = |engine: &Self, peer: PeerId| {
             let peer = &engine.peers[peer];
-            peer.linked && !peer.health.heard && !peer.health.severed && peer.name != engine.name
+            peer.linked && !peer.health.heard && peer.health.is_worth_watching() && peer.name != engine.name
         };
         // While every peer talks there is nobody to ask after, however many requests are pending.
         let all_talk = !self.peers.ids().is_empty()
@@ -232,7 +245,7 @@ impl Engine {
     fn watch_peer(&mut self, id: PeerId) {
         let peer = &mut self.peers[id];
         if let (Some(watch), Some(card), false) =
-            (&mut self.watch, &peer.card, peer.health.severed || peer.name == self.name)
+            (&mut self.watch, &peer.card, !peer.health.is_worth_watching() || peer.name == self.name)
             && !std::mem::replace(&mut peer.health.watched, true)
         {
             watch.watch(id, &card.watch, peer.outlet.is_none(), self.timers.now);
@@ -347,11 +360,14 @@ impl Engine {
         peer.control.clear();
         peer.streams.clear();
         peer.pulls.clear();
-        if let Some(watch) = self.watch.as_mut().filter(|_| peer.health.watched) {
+        if let Some(watch) =
+            self.watch.as_mut().filter(|_| peer.health.watched && !peer.health.is_worth_watching())
+        {
             watch.forget(id);
         }
         if peer.health.is_cut_off() {
             self.announce();
+            self.hold_offers(id);
         }
         self.peers.mark_linked(id);
         self.drop_frames(id);

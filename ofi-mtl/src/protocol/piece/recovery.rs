@@ -111,7 +111,14 @@ impl Engine {
                 given_up: true,
                 ..Piece::new(send, self.requests[send].peer, Role::Served, rail, 0, 0)
             });
-            self.reopen_soon(rail);
+            self.close_rail_for(self.requests[send].peer, rail);
+        }
+    }
+
+    /// A live peer is being given up, and may be in the middle of reading what it was offered.
+    pub(crate) fn hold_offers(&mut self, peer: PeerId) {
+        for send in self.peers[peer].tickets.iter().map(|(_, &send)| send).collect::<Vec<_>>() {
+            self.hold_until_reopened(send, u32::MAX);
         }
     }
 
@@ -157,6 +164,13 @@ impl Engine {
     pub(crate) fn tend_pieces(&mut self) -> bool {
         let now = self.timers.attention;
         let mut worked = false;
+        // Nobody is left to read.
+        for index in
+            self.pieces_where(|piece| piece.role == Role::Served && self.peers[piece.peer].health.is_gone())
+        {
+            self.remove_piece(index, 0);
+            worked = true;
+        }
         for index in self.pieces_where(|piece| piece.due.is_some_and(|due| due <= now)) {
             let Some(&Piece { peer, rail, given_up, operation: Some(operation), .. }) =
                 self.pieces.get(index as usize)
@@ -177,15 +191,24 @@ impl Engine {
     /// Gets a buffer back from a provider that does not let go. False if that ends its operation in
     /// another way: only a closed endpoint is sure not to touch a buffer while the peer lives.
     pub(crate) fn reclaim(&mut self, peer: PeerId, rail: usize, operation: Operation) -> bool {
-        let (name, health) = (self.peers[peer].name, &self.peers[peer].health);
-        if health.is_severed() && !health.is_cut_off() {
+        if self.peers[peer].health.is_gone() {
             self.fabric.rails[rail].port.abandon(operation);
             return true;
         }
-        let text = format!(
-            "the link to {name} failed in the middle of a transfer, and the only rail had to be closed to free its buffer; check the network, or add a rail with OFI_MTL_RAILS"
-        );
-        self.rail_broke(rail, Error::new(ErrorKind::Unreachable, text).with_rank(name.rank));
+        self.close_rail_for(peer, rail);
         false
+    }
+
+    /// The only rail is spared for an offender: the transfer ends when that polls, or when it is gone.
+    fn close_rail_for(&mut self, peer: PeerId, rail: usize) {
+        let (name, offended) = (self.peers[peer].name, self.peers[peer].health.offended);
+        if self.fabric.is_redundant() {
+            self.reopen_soon(rail);
+        } else if !offended {
+            let text = format!(
+                "the link to {name} failed in the middle of a transfer, and the only rail had to be closed to free its buffer; check the network, or add a rail with OFI_MTL_RAILS"
+            );
+            self.fail_endpoint(Error::new(ErrorKind::Unreachable, text).with_rank(name.rank));
+        }
     }
 }
