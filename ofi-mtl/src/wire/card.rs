@@ -1,5 +1,7 @@
 //! An endpoint's address, and the notice that updates it.
 
+use std::io::{self, Read};
+
 use borsh::{BorshDeserialize, BorshSerialize};
 
 use super::VERSION;
@@ -17,9 +19,11 @@ pub(crate) enum Matcher {
 
 #[derive(Clone, Debug, PartialEq, Eq, BorshSerialize, BorshDeserialize)]
 pub(crate) struct RailCard {
+    #[borsh(deserialize_with = "text")]
     pub(crate) provider: String,
     /// How often the rail has been reopened.
     pub(crate) epoch: u32,
+    #[borsh(deserialize_with = "bytes")]
     pub(crate) address: Vec<u8>,
 }
 
@@ -34,7 +38,9 @@ pub(crate) struct Card {
     pub(crate) max_msg_size: u64,
     pub(crate) rails: Vec<RailCard>,
     /// Empty without shared memory.
+    #[borsh(deserialize_with = "bytes")]
     pub(crate) inbox: Vec<u8>,
+    #[borsh(deserialize_with = "bytes")]
     pub(crate) watch: Vec<u8>,
 }
 
@@ -107,6 +113,18 @@ pub(crate) struct Notice {
     pub(crate) cut_off: Vec<[u32; 2]>,
     /// It has closed cleanly. Watchers that never exchanged a message with it get no other goodbye.
     pub(crate) closed: bool,
+}
+
+/// Allocates for the bytes that are there. Borsh would take up to a megabyte on the length's word.
+fn bytes(reader: &mut impl Read) -> io::Result<Vec<u8>> {
+    let (len, mut bytes) = (u32::deserialize_reader(reader)?, Vec::new());
+    let found = reader.take(len.into()).read_to_end(&mut bytes)?;
+    bytes.shrink_to_fit();
+    if found == len as usize { Ok(bytes) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
+}
+
+fn text(reader: &mut impl Read) -> io::Result<String> {
+    String::from_utf8(bytes(reader)?).map_err(io::Error::other)
 }
 
 pub(crate) fn encode(value: &impl BorshSerialize) -> Vec<u8> {
