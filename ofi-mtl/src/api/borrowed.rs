@@ -78,7 +78,10 @@ impl<M: Mode> Channel<M> {
 
     #[inline]
     pub(super) fn send_from(&self, to: usize, tag: i32, source: Source, mode: SendMode) -> Result<()> {
-        match self.enter(|state, group| state.engine.send(group, to, tag, source, mode))? {
+        match self.enter(
+            #[inline(always)]
+            |state, group| state.engine.send(group, to, tag, source, mode),
+        )? {
             None => Ok(()),
             Some(id) => self.finish_send(id, to, mode),
         }
@@ -121,10 +124,13 @@ impl<M: Mode> Channel<M> {
 
     #[inline]
     pub(super) fn recv_into(&self, from: Option<usize>, tag: Option<i32>, sink: Sink) -> Result<Status> {
-        let now = self.hub().with(|state| match self.live_group() {
-            Ok(group) => state.engine.recv_now(group, from, tag, sink),
-            Err(error) => Some(Err(error)),
-        });
+        let now = self.hub().with(
+            #[inline(always)]
+            |state| match self.live_group() {
+                Ok(group) => state.engine.recv_now(group, from, tag, sink),
+                Err(error) => Some(Err(error)),
+            },
+        );
         now.unwrap_or_else(|| self.post_and_wait(from, tag, sink))
     }
 

@@ -99,7 +99,10 @@ impl<M: Mode> Channel<M> {
     /// Runs `f` with the state locked, unless the channel was freed.
     #[inline(always)]
     pub(crate) fn enter<R>(&self, f: impl FnOnce(&mut State, &Group) -> Result<R>) -> Result<R> {
-        self.hub().with(|state| f(state, self.live_group()?))
+        self.hub().with(
+            #[inline(always)]
+            |state| f(state, self.live_group()?),
+        )
     }
 
     pub(super) fn mark_freed(&self) {

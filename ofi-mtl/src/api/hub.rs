@@ -63,7 +63,10 @@ impl<M: Mode> Hub<M> {
     /// Runs `f`, which must not call users' code, and then wakes whoever has reason to wake.
     #[inline(always)]
     pub(crate) fn with<R>(&self, f: impl FnOnce(&mut State) -> R) -> R {
-        self.visit(|state| (f(state), Visit::Passing))
+        self.visit(
+            #[inline(always)]
+            |state| (f(state), Visit::Passing),
+        )
     }
 
     /// For an `f` that touches no transport and no request.

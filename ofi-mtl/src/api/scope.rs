@@ -204,7 +204,7 @@ impl<'scope, 'env, M: Mode> Scope<'scope, 'env, M> {
     ///
     /// A burst of these may share frames on the fabric, so the message can wait for this
     /// endpoint's next test, wait or [`progress`](crate::Endpoint::progress).
-    #[inline]
+    #[inline(always)]
     pub fn send<T: Pod>(&mut self, to: usize, tag: i32, data: &'env [T]) -> Result<Ticket<'scope>> {
         // SAFETY: `data` outlives the scope, whose `drop` waits until the engine has let go.
         self.start_send(to, tag, unsafe { source_of(data) }, SendMode::Batched)
@@ -218,7 +218,7 @@ impl<'scope, 'env, M: Mode> Scope<'scope, 'env, M> {
     }
 
     /// Starts a [`Channel::recv`].
-    #[inline]
+    #[inline(always)]
     pub fn recv<T: Pod>(
         &mut self,
         from: impl Into<Option<usize>>,
@@ -227,18 +227,27 @@ impl<'scope, 'env, M: Mode> Scope<'scope, 'env, M> {
     ) -> Result<Ticket<'scope>> {
         // SAFETY: as in `send`.
         let (from, tag, sink) = (from.into(), tag.into(), unsafe { sink_of(buffer) });
-        let id = self.channel.enter(|state, group| state.engine.recv(group, from, tag, sink))?;
+        let id = self.channel.enter(
+            #[inline(always)]
+            |state, group| state.engine.recv(group, from, tag, sink),
+        )?;
         Ok(self.add(Stage::Pending(id), Some(sink)))
     }
 
-    #[inline]
+    #[inline(always)]
     fn start_send(&mut self, to: usize, tag: i32, source: Source, mode: SendMode) -> Result<Ticket<'scope>> {
-        let id = self.channel.enter(|state, group| state.engine.send(group, to, tag, source, mode))?;
-        let stage = id.map_or_else(|| Stage::Done(Ok(self.channel.sent(tag, source.len()))), Stage::Pending);
-        Ok(self.add(stage, None))
+        let id = self.channel.enter(
+            #[inline(always)]
+            |state, group| state.engine.send(group, to, tag, source, mode),
+        )?;
+        let Some(id) = id else {
+            self.list.settled += usize::from(self.list.settled == self.list.entries.len());
+            return Ok(self.add(Stage::Done(Ok(self.channel.sent(tag, source.len()))), None));
+        };
+        Ok(self.add(Stage::Pending(id), None))
     }
 
-    #[inline]
+    #[inline(always)]
     fn add(&mut self, stage: Stage, sink: Option<Sink>) -> Ticket<'scope> {
         let index = self.list.entries.len();
         self.list.entries.push(Entry { stage, sink, is_reported: false });

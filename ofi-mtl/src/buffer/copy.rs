@@ -7,21 +7,32 @@ use std::ptr::copy_nonoverlapping;
 /// when the two ranges are not aligned alike, as a record's body and a user's buffer seldom are.
 const BULK: usize = 2048;
 
-/// Copies a word or two without a call. False if `len` is another size.
+/// The most that [`copy_short`] takes.
+pub(crate) const SHORT: usize = 48;
+
+/// Copies without a call, which would make the caller spill its registers.
 ///
 /// # Safety
-/// As for [`copy_nonoverlapping`].
+/// As for [`copy_nonoverlapping`], and `len` is at most [`SHORT`].
 #[inline(always)]
-unsafe fn copy_words(from: *const u8, to: *mut u8, len: usize) -> bool {
-    let fits = (8..=16).contains(&len);
-    if fits {
-        // SAFETY: both accesses lie within the caller's ranges.
-        unsafe {
-            copy_nonoverlapping(from, to, 8);
-            copy_nonoverlapping(from.add(len - 8), to.add(len - 8), 8);
-        }
+pub(crate) unsafe fn copy_short(from: *const u8, to: *mut u8, len: usize) {
+    // SAFETY: each arm's accesses lie below `len`.
+    let part = |at: usize, bytes: usize| unsafe { copy_nonoverlapping(from.add(at), to.add(at), bytes) };
+    if len.wrapping_sub(8) <= 8 {
+        part(0, 8);
+        part(len - 8, 8);
+    } else if len > 16 {
+        part(0, 16);
+        part(len / 2 - 8, 16);
+        part(len - 16, 16);
+    } else if len >= 4 {
+        part(0, 4);
+        part(len - 4, 4);
+    } else if len > 0 {
+        part(0, 1);
+        part(len / 2, 1);
+        part(len - 1, 1);
     }
-    fits
 }
 
 /// # Safety
@@ -30,10 +41,22 @@ unsafe fn copy_words(from: *const u8, to: *mut u8, len: usize) -> bool {
 pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
     // SAFETY: the caller's promise is passed on.
     unsafe {
-        if !copy_words(from, to, len) {
-            if len < BULK { copy_nonoverlapping(from, to, len) } else { bulk::copy(from, to, len, false) }
+        match len {
+            ..=SHORT => copy_short(from, to, len),
+            BULK.. => bulk::copy(from, to, len, false),
+            _ => copy_nonoverlapping(from, to, len),
         }
     }
+}
+
+#[inline(always)]
+pub(crate) fn prefetch_for_writing(line: *mut u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch accesses nothing, whatever the address.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly));
+    }
+    let _ = line;
 }
 
 /// Copies bytes that another core will read.
@@ -54,11 +77,7 @@ impl Publisher {
     #[inline(always)]
     pub(crate) unsafe fn copy(&self, from: *const u8, to: *mut u8, len: usize) {
         // SAFETY: the caller's promise is passed on.
-        unsafe {
-            if !copy_words(from, to, len) {
-                if len < 2 * BULK { copy(from, to, len) } else { self.copy_timed(from, to, len) }
-            }
-        }
+        unsafe { if len < 2 * BULK { copy(from, to, len) } else { self.copy_timed(from, to, len) } }
     }
 
     #[inline(never)]
@@ -130,7 +149,7 @@ mod bulk {
                 if at + AHEAD < end {
                     _mm_prefetch::<_MM_HINT_T0>(from.add(at + AHEAD).cast());
                     if !BYPASS {
-                        std::arch::asm!("prefetchw [{}]", in(reg) to.add(at + AHEAD), options(nostack, preserves_flags, readonly));
+                        super::prefetch_for_writing(to.add(at + AHEAD));
                     }
                 }
                 for half in [at, at + LINE / 2] {
@@ -169,7 +188,7 @@ mod tests {
     #[test]
     fn every_size_and_alignment_is_copied_exactly() {
         let source: Vec<u8> = (0..6000u32).map(|at| (at % 251) as u8).collect();
-        for len in (0..40).chain(BULK - 1..BULK + 66).chain([2 * BULK, 5001]) {
+        for len in (0..2 * SHORT).chain(BULK - 1..BULK + 66).chain([2 * BULK, 5001]) {
             for (offset, bypass) in (0..65).flat_map(|offset| [(offset, false), (offset, true)]) {
                 let mut target = vec![255u8; len + 130];
                 let (from, to) = (source[3..].as_ptr(), target[offset..].as_mut_ptr());

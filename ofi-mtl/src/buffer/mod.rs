@@ -8,7 +8,7 @@ mod copy;
 
 use std::ptr::NonNull;
 
-pub(crate) use copy::{Publisher, copy};
+pub(crate) use copy::{Publisher, SHORT, copy, prefetch_for_writing};
 
 /// Bytes to be sent.
 #[derive(Clone, Copy, Debug)]

@@ -161,7 +161,8 @@ impl Engine {
     /// `None` past the last ring.
     #[inline(always)]
     fn drain_ring(&mut self, index: usize) -> Option<()> {
-        for _ in 0..RECORDS_PER_TURN {
+        let delivered = if self.posted.is_empty() { 0 } else { self.deliver_run(index, RECORDS_PER_TURN) };
+        for _ in delivered..RECORDS_PER_TURN {
             let ring = self.inbox.as_ref()?.hot.get(index)?;
             let Some((header, body)) = ring.peek() else { break };
             let mut peer = ring.writer;

@@ -126,6 +126,20 @@ impl Requests {
         if slot.error.is_some() { slot.error.take().map_or(Ok(slot.status), Err) } else { Ok(slot.status) }
     }
 
+    #[inline(always)]
+    pub(crate) fn finish(&mut self, id: RequestId) {
+        let request = &mut self[id];
+        request.work = Work::Done;
+        if request.observer != Observer::Owner {
+            self.tell_observer(id);
+        }
+    }
+
+    #[inline(never)]
+    fn tell_observer(&mut self, id: RequestId) {
+        if self[id].observer == Observer::Queue { self.finished.push_back(id) } else { drop(self.remove(id)) }
+    }
+
     pub(crate) fn ids(&self) -> impl Iterator<Item = RequestId> + use<> {
         (0..self.slots.len() as u32).map(RequestId)
     }
@@ -159,24 +173,13 @@ impl Engine {
     /// Ends a request whose buffer no transport holds.
     #[inline(always)]
     pub(crate) fn finish(&mut self, id: RequestId) {
-        let request = &mut self.requests[id];
-        request.work = Work::Done;
-        match request.observer {
-            Observer::Owner => {}
-            Observer::Queue => self.requests.finished.push_back(id),
-            Observer::Nobody => self.discard(id),
-        }
+        self.requests.finish(id);
     }
 
     #[cold]
     pub(crate) fn finish_with(&mut self, id: RequestId, error: Error) {
         self.requests[id].error = Some(error);
         self.finish(id);
-    }
-
-    #[cold]
-    fn discard(&mut self, id: RequestId) {
-        let _ = self.requests.remove(id);
     }
 
     pub(crate) fn is_detached(&self, id: RequestId) -> bool {

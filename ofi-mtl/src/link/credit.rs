@@ -38,7 +38,7 @@ pub(crate) struct Account {
     ration: (Duration, usize),
     plea: Plea,
     /// What the peer may still send here.
-    allowance: usize,
+    pub(crate) allowance: usize,
     starved: bool,
 }
 
@@ -165,6 +165,14 @@ impl Engine {
             self.grant(peer, self.credits.low_water / 2);
         }
         Some(())
+    }
+
+    /// Books messages of `bytes` in all, which the peer had credit for and which were never held.
+    #[inline]
+    pub(crate) fn charge_and_refund(&mut self, peer: PeerId, messages: usize, bytes: usize) {
+        let as_one = bytes + (messages - 1) * BOOKKEEPING;
+        self.refund(as_one);
+        self.charge(peer, as_one);
     }
 
     /// Books that an eager message is no longer held.

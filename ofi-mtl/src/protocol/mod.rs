@@ -6,6 +6,7 @@ mod probe;
 pub(crate) mod receive;
 pub(crate) mod rendezvous;
 pub(crate) mod send;
+mod shortcut;
 pub(crate) mod window;
 
 use crate::engine::{Engine, PeerId};

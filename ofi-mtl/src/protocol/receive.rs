@@ -5,15 +5,8 @@ use crate::buffer::{Growable, Sink};
 use crate::engine::{Engine, Group, MessageId, NO_PEER, PeerId, RequestId, Work};
 use crate::matching::Key;
 use crate::matching::unexpected::{Body, Message};
-use crate::transport::shm::UNKNOWN_WRITER;
 use crate::wire::record::{Header, kind};
-use crate::wire::split;
 use crate::{Error, ErrorKind, Result, Status};
-
-/// How often a blocking receive looks at the rings before it is posted: a few microseconds.
-const LOOKS: usize = 2000;
-/// One blocking receive in this many makes full progress, so that nothing else starves.
-const DIRECT_RUN: u64 = 256;
 
 /// Where the rest of a long eager message goes.
 #[derive(Clone, Copy)]
@@ -32,7 +25,7 @@ pub(crate) fn truncated(status: Status, room: usize) -> Error {
 }
 
 impl Engine {
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn recv(
         &mut self,
         group: &Group,
@@ -93,70 +86,8 @@ impl Engine {
         Ok(id)
     }
 
-    /// Receives a short message with no request, if one is here or comes through shared memory within
-    /// a moment. `None` if nothing was done.
-    #[inline(always)]
-    pub(crate) fn recv_now(
-        &mut self,
-        group: &Group,
-        from: Option<usize>,
-        tag: Option<i32>,
-        sink: Sink,
-    ) -> Option<Result<Status>> {
-        if from.is_some_and(|rank| rank >= group.size()) || self.refusal.is_some() {
-            return None;
-        }
-        let key = group.pattern(from, tag);
-        if !self.unexpected.queue.is_empty()
-            && let Some(message) = self.unexpected.queue.message_for(key)
-        {
-            return self.recv_held_now(MessageId(message), sink);
-        }
-        if !self.posted.is_empty() || !self.busy.is_empty() || self.fabric.poll_mask == 0 {
-            return None;
-        }
-        if self.counters.messages_received % DIRECT_RUN == 0 {
-            self.progress();
-            return None;
-        }
-        let inbox = self.inbox.as_ref()?;
-        let mut looks = if self.policy.crowded { 1 } else { LOOKS };
-        // Starting at a different ring each time is what makes any-source receives fair.
-        let mut index =
-            if inbox.hot.len() > 1 { self.counters.messages_received as usize % inbox.hot.len() } else { 0 };
-        let (peer, header, body) = loop {
-            let ring = inbox.hot.get(index)?;
-            if let Some((header, body)) = ring.peek() {
-                break (ring.writer, header, body?);
-            }
-            looks -= 1;
-            if looks == 0 || inbox.bell_rang() {
-                return None;
-            }
-            index = if index + 1 == inbox.hot.len() { 0 } else { index + 1 };
-        };
-        let (ticket, payload) = match header.kind() {
-            kind::EAGER => (None, body.bytes()),
-            kind::SYNC => {
-                split::<u64>(body.bytes()).map(|(ticket, payload)| (Some(ticket as u32), payload))?
-            }
-            _ => return None,
-        };
-        let message = Key::of(header);
-        if !key.accepts(message) || peer == UNKNOWN_WRITER || payload.len() > sink.len() {
-            return None;
-        }
-        self.charge(peer, payload.len())?;
-        sink.fill(payload);
-        self.note_delivery(peer, ticket, payload.len());
-        if self.inbox.as_mut()?.hot[index].advance(header) {
-            self.wake(peer);
-        }
-        Some(Ok(message.status(payload.len())))
-    }
-
     #[inline(never)]
-    fn recv_held_now(&mut self, id: MessageId, sink: Sink) -> Option<Result<Status>> {
+    pub(super) fn recv_held_now(&mut self, id: MessageId, sink: Sink) -> Option<Result<Status>> {
         let Message { peer, ticket, len, ref body } = self.unexpected.messages[id.0 as usize];
         sink.fill(whole(body, len).filter(|_| len <= sink.len())?);
         let status = self.unexpected.status(id);
@@ -169,7 +100,7 @@ impl Engine {
 
     /// Books an eager message's match, and tells a synchronous sender.
     #[inline(always)]
-    fn note_delivery(&mut self, peer: PeerId, ticket: Option<u32>, len: usize) {
+    pub(super) fn note_delivery(&mut self, peer: PeerId, ticket: Option<u32>, len: usize) {
         self.counters.messages_received += 1;
         self.refund(len);
         if let Some(ticket) = ticket {

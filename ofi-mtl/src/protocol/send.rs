@@ -68,34 +68,8 @@ pub(crate) fn millis(time: Duration) -> u32 {
 }
 
 impl Engine {
-    /// `None` if the send is already complete.
-    #[inline(always)]
-    pub(crate) fn send(
-        &mut self,
-        group: &Group,
-        to: usize,
-        tag: i32,
-        source: Source,
-        mode: SendMode,
-    ) -> Result<Option<RequestId>> {
-        if mode != SendMode::Synchronous
-            && let Some(id) = self.linked_peer_in(group, to)
-            && let peer = &mut self.peers[id]
-            && source.len() < peer.short_limit
-            && peer.account.credit >= cost(source.len())
-            && peer.backlog.is_empty()
-            && let Some(outlet) = &mut peer.outlet
-            && outlet.write(group.message(tag).header(kind::EAGER), &[], source.bytes())
-        {
-            peer.account.credit -= cost(source.len());
-            self.counters.messages_sent += 1;
-            return Ok(None);
-        }
-        self.send_slowly(group, to, tag, source, mode)
-    }
-
     #[inline(never)]
-    fn send_slowly(
+    pub(super) fn send_slowly(
         &mut self,
         group: &Group,
         to: usize,

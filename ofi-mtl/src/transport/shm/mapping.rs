@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
 use super::ring::Memory;
-use crate::buffer::{Publisher, Source};
+use crate::buffer::{Publisher, Source, prefetch_for_writing};
 
 /// The unit of a segment's layout: a multiple of every page size in use.
 pub(super) const PAGE: u64 = 64 << 10;
@@ -161,6 +161,11 @@ impl Memory for SlotView {
         assert!(bytes.len() as u64 <= PAGE || bytes.len() as u64 <= self.mask);
         // SAFETY: that many bytes are mapped there, and the reader has returned them.
         unsafe { self.publisher.copy(bytes.as_ptr(), self.at(position), bytes.len()) }
+    }
+
+    #[inline(always)]
+    fn prefetch_for_writing(&self, position: u64) {
+        prefetch_for_writing(self.at(position));
     }
 
     fn consumed(&self) -> u64 {

@@ -1,6 +1,6 @@
 //! The fast box: a ring of records with one writer and one reader.
 //!
-//! Records start on cache lines. The first byte of a header is a stamp that names the lap, and the
+//! Records start on cache lines, or half-way along one. The first byte of a header is a stamp that names the lap, and the
 //! word that holds it is stored last, so the reader never writes in the ring.
 
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
@@ -8,6 +8,9 @@ use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 use crate::wire::record::{HEADER_BYTES, Header};
 
 const LINE: u64 = 64;
+/// A writer takes a line this early, or a burst would wait for each in turn. Any earlier, and the
+/// reader's own prefetching takes it back.
+const AHEAD: u64 = 3 * LINE;
 /// The part of a body that shares the header's line.
 const FIRST_LINE: usize = LINE as usize - HEADER_BYTES;
 
@@ -19,20 +22,27 @@ pub(crate) trait Memory {
     fn store(&self, position: u64, word: u64, order: Ordering);
     /// At most half of the size.
     fn write(&self, position: u64, bytes: &[u8]);
+    /// Asks for a line that is about to be written.
+    fn prefetch_for_writing(&self, _position: u64) {}
     /// How far the reader has returned space. It lives on a line of its own.
     fn consumed(&self) -> u64;
     fn set_consumed(&self, position: u64);
 }
 
-/// Never zero, so that neither fresh memory nor a cleared word reads as a record.
+/// Never zero, so that neither fresh memory nor a cleared word reads as a record. It differs from
+/// lap to lap in rings of the usual sizes, though nothing but speed depends on that.
 #[inline(always)]
-fn stamp(position: u64, lap_shift: u32) -> u8 {
-    (position >> lap_shift) as u8 | 0x80
+fn stamp(position: u64) -> u8 {
+    (position >> 16) as u8 | 0x80
 }
 
+/// The shortest records share a line, which halves the traffic between cores in a burst.
 #[inline(always)]
 fn after(position: u64, body: usize) -> u64 {
-    position + ((HEADER_BYTES + body) as u64 + LINE - 1 & !(LINE - 1))
+    if body as u64 <= LINE / 2 - HEADER_BYTES as u64 {
+        return position + LINE / 2;
+    }
+    (position + (HEADER_BYTES + body) as u64).next_multiple_of(LINE)
 }
 
 /// The longest body that a ring of `size` bytes carries.
@@ -45,12 +55,11 @@ pub(crate) struct Writer<M> {
     position: u64,
     /// Where the space that is known to be free ends.
     limit: u64,
-    lap_shift: u32,
 }
 
 impl<M: Memory> Writer<M> {
     pub(crate) fn new(memory: M) -> Self {
-        Self { position: 0, limit: memory.size(), lap_shift: memory.size().ilog2(), memory }
+        Self { position: 0, limit: memory.size(), memory }
     }
 
     /// Appends a record whose body is `prefix` and then `payload`, unless the ring is full.
@@ -59,11 +68,14 @@ impl<M: Memory> Writer<M> {
         let len = prefix.len() + payload.len();
         let (start, next) = (self.position, after(self.position, len));
         // The next header's line must be free too, since it may have to be cleared.
-        if next >= self.limit && !self.find_room(next) {
-            return false;
+        if next >= self.limit {
+            self.limit = self.memory.consumed().min(self.position) + self.memory.size();
+            if next >= self.limit {
+                return false;
+            }
         }
         // What an earlier lap left there is seldom a likely stamp, so that line is seldom written.
-        if self.memory.load(next, Relaxed) as u8 == stamp(next, self.lap_shift) {
+        if self.memory.load(next, Relaxed) as u8 == stamp(next) {
             self.memory.store(next, 0, Relaxed);
         }
         let body = start + HEADER_BYTES as u64;
@@ -80,15 +92,10 @@ impl<M: Memory> Writer<M> {
         self.memory.write(body + prefix.len() as u64, payload);
         let Header([first, second]) = header.with_len(len);
         self.memory.store(start + 8, second, Relaxed);
-        self.memory.store(start, first | u64::from(stamp(start, self.lap_shift)), Release);
+        self.memory.store(start, first | u64::from(stamp(start)), Release);
         self.position = next;
+        self.memory.prefetch_for_writing(next + AHEAD);
         true
-    }
-
-    #[cold]
-    fn find_room(&mut self, next: u64) -> bool {
-        self.limit = self.memory.consumed().min(self.position) + self.memory.size();
-        next < self.limit
     }
 }
 
@@ -97,12 +104,11 @@ pub(crate) struct Reader<M> {
     position: u64,
     /// The position at which space is next returned.
     return_at: u64,
-    lap_shift: u32,
 }
 
 impl<M: Memory> Reader<M> {
     pub(crate) fn new(memory: M) -> Self {
-        Self { position: 0, return_at: memory.size() / 8, lap_shift: memory.size().ilog2(), memory }
+        Self { position: 0, return_at: memory.size() / 8, memory }
     }
 
     pub(crate) fn position(&self) -> u64 {
@@ -113,7 +119,7 @@ impl<M: Memory> Reader<M> {
     #[inline(always)]
     pub(crate) fn peek(&self) -> Option<(Header, u64)> {
         let first = self.memory.load(self.position, Acquire);
-        (first as u8 == stamp(self.position, self.lap_shift)).then(|| {
+        (first as u8 == stamp(self.position)).then(|| {
             (
                 Header([first, self.memory.load(self.position + 8, Relaxed)]),
                 self.position + HEADER_BYTES as u64,
