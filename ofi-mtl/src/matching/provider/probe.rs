@@ -11,6 +11,7 @@ use crate::transport::rail::{Filter, Operation, Outcome, Refusal, Tagged};
 use crate::{Error, ErrorKind, Result, Status};
 
 const PEEK_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(10);
+const PEEK_ATTEMPTS: usize = 4;
 
 impl Engine {
     pub(crate) fn peek_ended(&mut self, serial: u32, outcome: Outcome) {
@@ -19,19 +20,27 @@ impl Engine {
         }
     }
 
-    fn peek(&mut self, filter: Filter, claim: bool) -> Result<Option<(Operation, Tagged)>> {
-        // A deferred receive has the first right to whatever is there.
-        if !self.matcher().deferred.is_empty() || self.fabric.rails.is_empty() {
-            return Ok(None);
+    /// A claim takes several peeks in a row, and would start over for ever if one refusal ended it.
+    fn start_peek(&mut self, filter: Filter, claim: bool, serial: u32) -> Result<Option<Operation>> {
+        for _ in 0..PEEK_ATTEMPTS {
+            // A deferred receive has the first right to whatever is there.
+            if !self.matcher().deferred.is_empty() || self.fabric.rails.is_empty() {
+                break;
+            }
+            match self.fabric.rails[0].port.peek(filter, claim, Token::Peek(serial).pack()) {
+                Ok(operation) => return Ok(Some(operation)),
+                Err(Refusal::Failed(error)) => return Err(error),
+                Err(Refusal::Busy) => self.poll(),
+            };
         }
+        Ok(None)
+    }
+
+    fn peek(&mut self, filter: Filter, claim: bool) -> Result<Option<(Operation, Tagged)>> {
         self.fabric.poll_mask = 0;
         let serial = self.matcher().peeks.wrapping_add(1);
         self.matcher().peeks = serial;
-        let operation = match self.fabric.rails[0].port.peek(filter, claim, Token::Peek(serial).pack()) {
-            Ok(operation) => operation,
-            Err(Refusal::Busy) => return Ok(None),
-            Err(Refusal::Failed(error)) => return Err(error),
-        };
+        let Some(operation) = self.start_peek(filter, claim, serial)? else { return Ok(None) };
         let deadline = (self.clock)() + PEEK_TIMEOUT;
         while (self.clock)() < deadline {
             self.poll();
