@@ -1,7 +1,7 @@
 //! Asks libfabric what it has, and reads the answers.
 
 use std::ffi::{CStr, CString, c_char};
-use std::net::{IpAddr, UdpSocket};
+use std::net::IpAddr;
 use std::ptr::{self, NonNull};
 
 use ofi_sys::*;
@@ -230,10 +230,10 @@ unsafe fn site_of(entry: &fi_info) -> Site {
     }
 }
 
-/// libfabric offers loopback even while it is down. Connecting a datagram socket sends nothing.
+/// libfabric offers loopback even while it is down. Its routes may remain then, so only its flags tell.
 fn is_dead_loopback(ip: IpAddr) -> bool {
-    ip.is_loopback()
-        && UdpSocket::bind((ip, 0)).and_then(|socket| socket.connect(socket.local_addr()?)).is_err()
+    let is_up = |all: Vec<if_addrs::Interface>| all.iter().any(|one| one.ip() == ip && one.is_oper_up());
+    ip.is_loopback() && !if_addrs::get_if_addrs().map_or(true, is_up)
 }
 
 /// The IP address in the bytes of a `sockaddr_in` or `sockaddr_in6`.
