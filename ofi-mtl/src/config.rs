@@ -25,7 +25,7 @@ use crate::{Error, ErrorKind, LogLevel, Result};
 /// config.eager_limit = Some(16 << 10);
 /// # Ok::<(), ofi_mtl::Error>(())
 /// ```
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Config {
     /// `FI_PROVIDER`: libfabric's providers in its own spelling, such as `tcp;ofi_rxm`, `sockets,tcp`

@@ -1,7 +1,7 @@
 //! The one error type.
 
-use std::fmt;
 use std::sync::Arc;
+use std::{fmt, io};
 
 use crate::Status;
 
@@ -103,3 +103,22 @@ impl fmt::Debug for Error {
 }
 
 impl std::error::Error for Error {}
+
+/// Takes the nearest kind. [`io::Error::downcast`] gives the original back.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error.kind() {
+            ErrorKind::Config | ErrorKind::InvalidArgument | ErrorKind::Epoch => io::ErrorKind::InvalidInput,
+            ErrorKind::Truncated | ErrorKind::Mismatch | ErrorKind::Protocol => io::ErrorKind::InvalidData,
+            ErrorKind::TimedOut => io::ErrorKind::TimedOut,
+            ErrorKind::PeerDied => io::ErrorKind::ConnectionReset,
+            ErrorKind::PeerClosed => io::ErrorKind::BrokenPipe,
+            ErrorKind::Unreachable => io::ErrorKind::HostUnreachable,
+            ErrorKind::Limit => io::ErrorKind::QuotaExceeded,
+            ErrorKind::Closed => io::ErrorKind::NotConnected,
+            // Not `Interrupted` for a cancel, since callers retry on that.
+            ErrorKind::Cancelled | ErrorKind::Launcher | ErrorKind::Transport => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}

@@ -64,7 +64,8 @@ impl<M: Mode> Channel<M> {
     ///
     /// # Errors
     /// See [`Channel`]. A message longer than the buffer is consumed, and fails with
-    /// [`ErrorKind::Truncated`].
+    /// [`ErrorKind::Truncated`]. On a [`Local`](crate::Local) endpoint, a receive with no deadline
+    /// fails with [`ErrorKind::InvalidArgument`] if only this rank could send the message, and has not.
     #[inline]
     pub fn recv<T: Pod>(
         &self,
@@ -137,7 +138,16 @@ impl<M: Mode> Channel<M> {
     #[inline(never)]
     fn post_and_wait(&self, from: Option<usize>, tag: Option<i32>, sink: Sink) -> Result<Status> {
         let id = self.enter(|state, group: &Group| state.engine.recv(group, from, tag, sink))?;
+        if self.hears_only_itself(from) {
+            return self.finish_recv_from_self(id, tag);
+        }
         self.hub().finish_recv(id, self.deadline).unwrap_or_else(|| Err(nothing_came(from, tag)))
+    }
+
+    #[cold]
+    fn finish_recv_from_self(&self, id: RequestId, tag: Option<i32>) -> Result<Status> {
+        let result = self.wait_for_itself(|state| state.engine.take(id)).or_else(|| self.hub().withdraw(id));
+        result.unwrap_or_else(|| Err(self.nobody_will_send(tag)))
     }
 }
 

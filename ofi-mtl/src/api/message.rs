@@ -107,13 +107,17 @@ impl<M: Mode> Channel<M> {
         tag: Option<i32>,
         mut look: impl FnMut(&mut State, &Group) -> Result<Option<R>>,
     ) -> Result<R> {
-        let found = self.hub().wait(self.deadline, Interest::Anything, |state| {
+        let ready = |state: &mut State| {
             // A look makes progress, and may take in the message that another thread sleeps for.
             let held = state.engine.counters.unexpected_messages;
             let found = self.live_group().and_then(|group| look(state, group));
             state.listeners.note_progress(state.engine.counters.unexpected_messages != held);
             found.transpose()
-        });
+        };
+        if self.hears_only_itself(from) {
+            return self.wait_for_itself(ready).unwrap_or_else(|| Err(self.nobody_will_send(tag)));
+        }
+        let found = self.hub().wait(self.deadline, Interest::Anything, ready);
         found.unwrap_or_else(|| Err(nothing_came(from, tag)))
     }
 

@@ -1,5 +1,6 @@
 //! The public API: safe handles over the engine, and everything that blocks or wakes.
 
+mod alone;
 mod borrowed;
 mod channel;
 mod collective;

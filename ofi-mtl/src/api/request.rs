@@ -20,7 +20,7 @@ use crate::engine::{RequestId, SendMode};
 use crate::{Result, Status};
 
 /// How long one poll follows a busy transport before it lets other tasks run.
-const PASSES_PER_POLL: u32 = 32;
+pub(super) const PASSES_PER_POLL: u32 = 32;
 
 pub(super) type Outcome<B> = (Result<Status>, B);
 type Unpack<B> = fn(Option<Box<dyn Growable>>, Result<Status>) -> Outcome<B>;

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::time::Duration;
 
 use bytemuck::Pod;
@@ -93,6 +94,13 @@ impl List {
         let result = entry.outcome(state)?.clone();
         self.reported += usize::from(!std::mem::replace(&mut entry.is_reported, true));
         Some(result)
+    }
+
+    fn pending(&self, among: Range<usize>) -> impl Iterator<Item = RequestId> {
+        self.entries[among].iter().filter_map(|entry| match entry.stage {
+            Stage::Pending(id) => Some(id),
+            Stage::Done(_) => None,
+        })
     }
 
     /// Has every entry report to the queue.
@@ -189,6 +197,9 @@ impl<M: Mode> Channel<M> {
     /// no error. If `body` fails or panics, a peer is lost or the deadline passes, then unmatched
     /// receives are cancelled and pending sends are copied, to be delivered still. In every case
     /// the scope returns only once the transport has let go of all its buffers.
+    ///
+    /// On a [`Local`] endpoint with no deadline, a wait for operations that only this rank could
+    /// match fails with [`ErrorKind::InvalidArgument`].
     #[inline]
     pub fn scope<'env, R>(&self, body: impl FnOnce(&mut Scope<'_, 'env, M>) -> Result<R>) -> Result<R> {
         let entries = self.hub().peek(|state| state.spare_entries.pop()).unwrap_or_default();
@@ -274,9 +285,37 @@ impl<'scope, 'env, M: Mode> Scope<'scope, 'env, M> {
             // A request has one listener, and the queue must not lose it.
             _ => Interest::Anything,
         };
-        let hub = self.channel.hub();
-        hub.wait(self.channel.deadline, interest, |state| self.list.report(state, ticket.0))
-            .unwrap_or_else(|| Err(still_pending()))
+        let among = ticket.0..ticket.0 + 1;
+        self.wait_among(among, self.channel.deadline, interest, |list, state| list.report(state, ticket.0))?
+    }
+
+    /// Waits for `ready`, which the end of any operation `among` these satisfies.
+    #[inline]
+    fn wait_among<R>(
+        &mut self,
+        among: Range<usize>,
+        deadline: Deadline,
+        interest: Interest,
+        mut ready: impl FnMut(&mut List, &mut State) -> Option<R>,
+    ) -> Result<R> {
+        let (channel, list, hub) = (self.channel, &mut self.list, self.channel.hub());
+        let is_alone = deadline.leaves_alone::<M>();
+        // Only a wait that lasts pays for asking whether it can end at all.
+        let first = if is_alone { Deadline::After(IN_ORDER) } else { deadline };
+        match hub.wait(first, interest, |state| ready(list, state)) {
+            Some(result) => return Ok(result),
+            None if !is_alone => return Err(still_pending(channel.rank())),
+            None => {}
+        }
+        if hub.peek(|state| list.pending(among.clone()).all(|id| channel.is_with_itself(state, id))) {
+            if let Some(result) = channel.wait_for_itself(|state| ready(list, state)) {
+                return Ok(result);
+            }
+            if hub.peek(|state| list.pending(among).all(|id| state.is_unmatched(id))) {
+                return Err(channel.nobody_will_match());
+            }
+        }
+        Ok(hub.wait_for(interest, |state| ready(list, state)))
     }
 
     /// [Waits](Self::wait) for a receive, and lends out what it received.
@@ -322,10 +361,11 @@ impl<'scope, 'env, M: Mode> Scope<'scope, 'env, M> {
         if self.list.reported == self.list.entries.len() {
             return Ok(None);
         }
-        let hub = self.channel.hub();
-        let queue = hub.with(|state| self.list.enrol(state));
-        let next = hub.wait(deadline, Interest::Queue(queue), |state| self.list.report_next(state, queue));
-        let (index, result) = next.ok_or_else(still_pending)?;
+        let queue = self.channel.hub().with(|state| self.list.enrol(state));
+        let among = self.list.settled..self.list.entries.len();
+        let (index, result) = self.wait_among(among, deadline, Interest::Queue(queue), |list, state| {
+            list.report_next(state, queue)
+        })?;
         Ok(Some((Ticket(index, PhantomData), result)))
     }
 
@@ -349,8 +389,12 @@ impl<'scope, 'env, M: Mode> Scope<'scope, 'env, M> {
     fn finish_in_any_order(&mut self, deadline: Deadline) -> Result<()> {
         let mut truncation = Ok(());
         loop {
-            let Ok(next) = self.wait_any_until(deadline) else { return self.end_late().and(truncation) };
-            let Some((_, result)) = next else { break };
+            let result = match self.wait_any_until(deadline) {
+                Ok(Some((_, result))) => result,
+                Ok(None) => break,
+                Err(error) if error.kind() == ErrorKind::TimedOut => return self.end_late().and(truncation),
+                Err(error) => return Err(error),
+            };
             match result.map(drop) {
                 Err(error) if error.kind() == ErrorKind::Cancelled => {}
                 // It harms no other operation, so they may finish.
@@ -369,7 +413,7 @@ impl<'scope, 'env, M: Mode> Scope<'scope, 'env, M> {
         if unseen.all(|entry| matches!(entry.stage, Stage::Done(Ok(_)))) {
             Ok(())
         } else {
-            Err(ended_early())
+            Err(ended_early(self.channel.rank()))
         }
     }
 
@@ -407,19 +451,21 @@ impl<M: Mode> Drop for Scope<'_, '_, M> {
 }
 
 #[cold]
-fn still_pending() -> Error {
+fn still_pending(rank: usize) -> Error {
     Error::new(
         ErrorKind::TimedOut,
-        "an operation of the scope did not finish in time; wait again, or cancel it",
+        format!("an operation of rank {rank}'s scope did not finish in time; wait again, or cancel it"),
     )
 }
 
 #[cold]
-fn ended_early() -> Error {
+fn ended_early(rank: usize) -> Error {
     Error::new(
         ErrorKind::TimedOut,
-        "the scope did not finish in time, so its unmatched receives were cancelled and its sends copied \
-         for delivery; allow more time, or wait for each ticket to learn which are late",
+        format!(
+            "rank {rank}'s scope did not finish in time, so its unmatched receives were cancelled and its sends \
+             copied for delivery; allow more time, or wait for each ticket to learn which are late"
+        ),
     )
 }
 

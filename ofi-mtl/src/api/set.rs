@@ -2,16 +2,19 @@
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::future::poll_fn;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use slab::Slab;
 
-use super::hub::{Hub, State};
+use super::hub::{Hub, State, Visit};
 use super::listeners::{Interest, Listener, QueueId};
 use super::mode::{Local, Mode};
 use super::owned::Buffer;
-use super::request::Request;
+use super::request::{PASSES_PER_POLL, Request};
 use super::wait::Deadline;
+use super::watcher::Seat;
 use crate::{Result, Status};
 
 /// How long a set that spans endpoints waits on one before it turns to the next.
@@ -20,7 +23,8 @@ const TURN: Duration = Duration::from_micros(200);
 /// Requests to wait for together. The cost per request does not depend on how many there are.
 ///
 /// Each request has a key. Keys count up from zero, and one is reused only after its request has
-/// been handed out. Dropping the set drops its requests.
+/// been handed out. Dropping the set drops its requests. In async code, await [`any`](Self::any) or
+/// [`all`](Self::all).
 ///
 /// ```
 /// # use ofi_mtl::{Endpoint, RequestSet};
@@ -32,10 +36,11 @@ const TURN: Duration = Duration::from_micros(200);
 /// assert_eq!((key, result?.tag(), &text[..]), (2, 2, &b"last"[..]));
 /// # Ok::<(), ofi_mtl::Error>(())
 /// ```
+#[must_use = "wait for the requests: dropping the set hides their errors, and cancels receives"]
 pub struct RequestSet<B: Buffer, M: Mode = Local> {
     members: Members<B, M>,
-    /// One queue on each endpoint that a member belongs to.
-    queues: Vec<(Hub<M>, QueueId)>,
+    /// One queue on each endpoint that a member belongs to, and the task that waits for it.
+    queues: Vec<(Hub<M>, QueueId, Option<Seat>)>,
 }
 
 struct Members<B: Buffer, M: Mode> {
@@ -49,6 +54,18 @@ impl<B: Buffer, M: Mode> Members<B, M> {
             self.requests[key as usize].parts().1.collect(state);
             self.finished.push_back(key as usize);
         }
+    }
+
+    /// Makes progress for one poll of a future, and says whether a request has finished.
+    fn drive(&mut self, state: &mut State, queue: QueueId) -> bool {
+        let mut passes = 0..PASSES_PER_POLL;
+        self.gather(state, queue);
+        while self.finished.is_empty() && passes.next().is_some() && state.engine.progress() {
+            state.listeners.note_progress(true);
+            self.gather(state, queue);
+        }
+        self.gather(state, queue);
+        !self.finished.is_empty()
     }
 }
 
@@ -80,10 +97,10 @@ impl<B: Buffer, M: Mode> RequestSet<B, M> {
             if progress.collect(state) {
                 return self.members.finished.push_back(key);
             }
-            let known = self.queues.iter().find(|(other, _)| other.is(hub)).map(|&(_, queue)| queue);
+            let known = self.queues.iter().find(|(other, ..)| other.is(hub)).map(|&(_, queue, _)| queue);
             let queue = known.unwrap_or_else(|| {
                 let queue = state.listeners.open_queue();
-                self.queues.push((hub.clone(), queue));
+                self.queues.push((hub.clone(), queue, None));
                 queue
             });
             state.listen(id, Listener::Queue(queue, key as u32));
@@ -136,6 +153,50 @@ impl<B: Buffer, M: Mode> RequestSet<B, M> {
         self.wait_for(self.len(), Deadline::After(timeout))
     }
 
+    /// The async form of [`wait_any`](Self::wait_any). It is cancel-safe: if this future is dropped,
+    /// as by a timeout or a `select!`, the requests carry on in the set.
+    #[doc(alias = "join_next", alias = "next")]
+    pub async fn any(&mut self) -> Option<(usize, Result<Status>, B)> {
+        poll_fn(|context| self.poll_any(context)).await
+    }
+
+    /// The async form of [`wait_all`](Self::wait_all). Dropping this future drops the requests.
+    #[doc(alias = "join_all")]
+    pub async fn all(mut self) -> Vec<(Result<Status>, B)> {
+        let mut outcomes = Vec::with_capacity(self.len());
+        while let Some(outcome) = self.any().await {
+            outcomes.push(outcome);
+        }
+        outcomes.sort_unstable_by_key(|&(key, ..)| key);
+        outcomes.into_iter().map(|(_, result, buffer)| (result, buffer)).collect()
+    }
+
+    /// Polls for [`any`](Self::any), as a `Stream`'s `poll_next` would. Poll again after a
+    /// [`push`](Self::push), which wakes nobody.
+    pub fn poll_any(&mut self, context: &mut Context<'_>) -> Poll<Option<(usize, Result<Status>, B)>> {
+        for (hub, queue, seat) in &mut self.queues {
+            if !self.members.finished.is_empty() || self.members.requests.is_empty() {
+                break;
+            }
+            // Cloned and, if unused, dropped outside the lock.
+            let mut waker = Some(context.waker().clone());
+            hub.visit(|state| {
+                state.listeners.vacate(seat);
+                if self.members.drive(state, *queue) {
+                    state.listeners.note_future_finished();
+                    return ((), Visit::Passing);
+                }
+                state.report_if_futures_stall();
+                *seat = waker.take().and_then(|waker| state.seat(Interest::Queue(*queue), waker));
+                ((), Visit::Driving)
+            });
+        }
+        match self.hand_out() {
+            None if !self.is_empty() => Poll::Pending,
+            next => Poll::Ready(next),
+        }
+    }
+
     fn hand_out(&mut self) -> Option<(usize, Result<Status>, B)> {
         let key = self.members.finished.pop_front()?;
         let (result, buffer) = self.members.requests.remove(key).wait();
@@ -143,7 +204,7 @@ impl<B: Buffer, M: Mode> RequestSet<B, M> {
     }
 
     fn progress(&mut self) {
-        for (hub, queue) in &self.queues {
+        for (hub, queue, _) in &self.queues {
             hub.with(|state| {
                 state.engine.progress();
                 self.members.gather(state, *queue);
@@ -155,7 +216,7 @@ impl<B: Buffer, M: Mode> RequestSet<B, M> {
     fn wait_for(&mut self, count: usize, deadline: Deadline) -> bool {
         let deadline = deadline.started();
         while self.members.finished.len() < count {
-            for (hub, queue) in &self.queues {
+            for (hub, queue, _) in &self.queues {
                 let turn = if self.queues.len() == 1 { deadline } else { deadline.capped(TURN) };
                 hub.wait(turn, Interest::Queue(*queue), |state| {
                     self.members.gather(state, *queue);
@@ -174,8 +235,11 @@ impl<B: Buffer, M: Mode> Drop for RequestSet<B, M> {
     fn drop(&mut self) {
         // The requests go first, so that none reports to a queue that has a new owner.
         self.members.requests.clear();
-        for (hub, queue) in &self.queues {
-            hub.peek(|state| state.listeners.close_queue(*queue));
+        for (hub, queue, seat) in &mut self.queues {
+            hub.with(|state| {
+                state.listeners.vacate(seat);
+                state.listeners.close_queue(*queue);
+            });
         }
     }
 }

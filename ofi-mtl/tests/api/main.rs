@@ -1,6 +1,7 @@
 //! The public API's own rules, with real processes on shared memory and on `tcp`.
 
 mod allocation;
+mod alone;
 mod collectives;
 mod contexts;
 mod deadlines;
@@ -12,6 +13,7 @@ mod receiving;
 mod scopes;
 mod sets;
 mod threads;
+mod traits;
 
 use std::time::Duration;
 

@@ -60,3 +60,30 @@ fn a_set_may_span_endpoints() {
         Ok(())
     });
 }
+
+#[test]
+fn awaiting_a_set_loses_nothing_to_a_timeout() {
+    on_each_path(2, |world| {
+        if world.rank() == 1 {
+            for tag in [2, 1, 0] {
+                world.recv::<u8>(0, 9, &mut [])?;
+                std::thread::sleep(BRIEF);
+                world.send(0, tag, &vec![tag as u8; crate::LARGE])?;
+            }
+            return Ok(());
+        }
+        tokio::runtime::Builder::new_current_thread().enable_time().build()?.block_on(async {
+            let mut set: RequestSet<_> = (0..3).map(|tag| world.irecv_vec::<u8>(1, tag)).collect();
+            assert!(tokio::time::timeout(BRIEF, set.any()).await.is_err());
+            world.send::<u8>(1, 9, &[])?;
+            let (key, result, bytes) = set.any().await.unwrap();
+            assert_eq!((key, result?.tag(), bytes.len()), (2, 2, crate::LARGE));
+
+            (0..2).try_for_each(|_| world.send::<u8>(1, 9, &[]))?;
+            let firsts: Vec<_> = set.all().await.iter().map(|(_, bytes)| bytes[0]).collect();
+            assert_eq!(firsts, [0, 1]);
+            assert!(RequestSet::<Vec<u8>>::new().any().await.is_none());
+            Ok(())
+        })
+    });
+}
