@@ -16,8 +16,10 @@ use crate::link::rails::failure;
 use crate::transport::rail::{Operation, Outcome};
 use crate::wire::record::{Header, kind};
 
-/// How many pieces are asked of one peer at a time.
-const WINDOW: usize = 8;
+/// How many pieces are asked of one peer at a time: more where a provider takes only small ones, so
+/// that `WINDOW_BYTES` move in a round trip.
+const WINDOWS: std::ops::RangeInclusive<u64> = 8..=64;
+const WINDOW_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Role {
@@ -77,9 +79,13 @@ impl Engine {
         self.list(peer);
     }
 
+    fn piece_window(&self) -> usize {
+        (WINDOW_BYTES / self.card.max_msg_size.max(1)).clamp(*WINDOWS.start(), *WINDOWS.end()) as usize
+    }
+
     pub(crate) fn pump_pieces(&mut self, peer: PeerId) -> bool {
-        while self.peers[peer].pieces_awaited < WINDOW
-            && let Some(&id) = self.peers[peer].pulls.front()
+        while let Some(&id) = self.peers[peer].pulls.front()
+            && self.peers[peer].pieces_awaited < self.piece_window()
         {
             self.cut_piece(peer, id);
         }
