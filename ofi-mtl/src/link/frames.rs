@@ -49,6 +49,8 @@ pub(crate) struct Frames {
     pub(super) sent: usize,
     /// The acknowledgements and the attention when the link was last seen to move, and how long to wait.
     pub(super) stall: Option<(u64, Duration, Duration)>,
+    /// The attention before which it does not follow the peer to another rail again.
+    pub(super) settled_at: Duration,
 
     expected: u64,
     early: BTreeMap<u64, Vec<u8>>,
@@ -219,7 +221,11 @@ impl Engine {
     }
 
     pub(super) fn pump_frames(&mut self, peer: PeerId) -> bool {
-        let mut moved = false;
+        let (frames, mut moved) = (self.frames(peer), false);
+        // Replayed frames carry old acknowledgements, and the peer's own replay ends only at a new one.
+        if frames.report_now && frames.sent < frames.retained.len() {
+            self.report(peer);
+        }
         loop {
             let frames = self.frames(peer);
             let (Some(&id), sent) = (frames.retained.get(frames.sent), frames.sent) else { break };

@@ -89,8 +89,11 @@ impl Engine {
         self.list(peer);
     }
 
+    /// A replay gives the peer repeats to follow in turn, so two that always followed would never stop.
     pub(super) fn follow(&mut self, peer: PeerId, rail: usize) {
-        if self.frames(peer).current != rail && self.is_healthy(peer, rail) {
+        let (now, frames) = (self.timers.attention, self.frames(peer));
+        if frames.current != rail && now >= frames.settled_at && self.is_healthy(peer, rail) {
+            self.frames(peer).settled_at = now + *OVERDUE.start();
             self.replay(peer, rail);
         }
     }
