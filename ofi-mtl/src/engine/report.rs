@@ -87,7 +87,7 @@ impl Snapshot {
         self.sections[1].count
     }
 
-    /// How many sends and matched receives have not finished.
+    /// How many sends, matched receives and epochs of windows have not finished.
     pub fn transfers(&self) -> usize {
         self.sections[2].count
     }
@@ -173,6 +173,7 @@ impl Engine {
             unexpected
                 .add(|| format!("from {}, {}, {} bytes", who(message.peer), describe(key), message.len));
         }
+        self.open_epochs().for_each(|line| transfers.add(|| line));
         Snapshot { sections }
     }
 

@@ -6,7 +6,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use super::{Access, WindowId, misplaced};
+use super::{Access, Window, WindowId, misplaced};
 use crate::engine::Engine;
 use crate::wire::window::verb;
 use crate::{Error, Result};
@@ -34,6 +34,12 @@ pub(super) fn unlike_fence(rank: usize) -> Error {
     misplaced(format!(
         "rank {rank} waits in a fence on which this rank asserted no-precede; every member must assert it, or none"
     ))
+}
+
+impl Window {
+    pub(super) fn is_in_silent_fence(&self) -> bool {
+        self.access == Access::Fencing && self.fences.assertions.no_precede
+    }
 }
 
 impl Engine {

@@ -56,7 +56,7 @@ impl Engine {
             stride: 1,
             tick: Duration::ZERO,
         });
-        Ok((id, Share { size: size as u64, file, id: id.0.into() }))
+        Ok((id, Share { size: size as u64, file, id: id.on_wire().into() }))
     }
 
     /// Takes every member's share, in rank order. No member may use the window until all have joined.

@@ -44,6 +44,10 @@ const LONGEST_STRIDE: u32 = 256;
 pub(crate) struct WindowId(u32);
 
 impl WindowId {
+    pub(crate) fn on_wire(self) -> u32 {
+        self.0
+    }
+
     #[inline(always)]
     fn key(self) -> usize {
         self.0 as usize % MAX_WINDOWS
@@ -209,6 +213,26 @@ fn misplaced(text: impl Into<String>) -> Error {
 }
 
 impl Engine {
+    /// A line for each window with an open epoch, for diagnosing a hang.
+    pub(crate) fn open_epochs(&self) -> impl Iterator<Item = String> {
+        self.windows.all.iter().filter_map(|(_, window)| {
+            let named = window.ranks(None).filter(|&rank| window.members[rank].stance != Stance::Outside);
+            let named: Vec<_> = named.take(8).collect();
+            let access = match window.access {
+                _ if window.broken.is_some() => return None,
+                Access::Fencing => Some(format!("in fence {}", window.fences.finished + 1)),
+                Access::Started => Some(format!("started on ranks {named:?}")),
+                Access::Locks(_) => Some(format!("locking ranks {named:?}")),
+                Access::AllLocked { taken, .. } => Some(format!("locking all ranks, and has {taken}")),
+                Access::None | Access::Fence => None,
+            };
+            let exposure = window.origins.as_ref().map(|ranks| format!("posted for {} ranks", ranks.len()));
+            let epochs: Vec<_> = access.into_iter().chain(exposure).collect();
+            (!epochs.is_empty())
+                .then(|| format!("a window of {} ranks, {}", window.members.len(), epochs.join(" and ")))
+        })
+    }
+
     pub(crate) fn window_size(&self, id: WindowId, rank: usize) -> Result<usize> {
         Ok(self.windows[id].member(rank)?.size)
     }

@@ -1,7 +1,7 @@
 //! The origin's end of a lane: requests that wait to be written, and the answers that they await.
 //!
-//! Operands are read from the user's buffer as the link has room. Two limits bound what the target
-//! holds: one on requests that it may have to hold back, and one on the answers that it owes.
+//! Operands are read from the user's buffer as the link has room. Three limits bound what the target
+//! holds: requests that it has not done, those that it may have to hold back, and answers that it owes.
 
 use std::collections::VecDeque;
 
@@ -12,7 +12,7 @@ use super::{Action, LaneId, Operation, Transfer};
 use crate::buffer::{Sink, Source};
 use crate::engine::Engine;
 use crate::wire::record::kind;
-use crate::wire::window::{ANSWER_LIMIT, EARLY_LIMIT, Fault, OVERHEAD, Request, verb};
+use crate::wire::window::{ANSWER_LIMIT, EARLY_LIMIT, FLIGHT_LIMIT, Fault, OVERHEAD, Request, verb};
 use crate::{Error, Result};
 
 /// A request, or what is left of one that is written in pieces.
@@ -29,7 +29,7 @@ struct Awaited {
     sink: Sink,
     left: usize,
     cost: usize,
-    /// The count of written requests that the answer confirms.
+    /// The answer confirms the requests up to this point of `Outbound::written`.
     confirms: u64,
     abandoned: bool,
 }
@@ -39,8 +39,10 @@ pub(super) struct Outbound {
     queue: VecDeque<Queued>,
     awaited: VecDeque<Awaited>,
     answer_costs: usize,
+    /// The cost of all the requests that were written, and of those that answers have confirmed.
     written: u64,
-    /// The last request that the target may hold back, until an answer shows that it has not.
+    confirmed: u64,
+    /// Where in `written` is the last request that the target may hold back, until an answer shows that it has not.
     gate: Option<u64>,
     /// The cost of all that was written while there was a gate.
     early: usize,
@@ -97,6 +99,7 @@ impl Outbound {
     fn answered(&mut self) -> Option<()> {
         let Awaited { cost, confirms, .. } = self.awaited.pop_front()?;
         self.answer_costs -= cost;
+        self.confirmed = confirms;
         if self.gate.take_if(|gate| *gate <= confirms).is_some() {
             self.early = 0;
         }
@@ -117,18 +120,21 @@ impl Outbound {
         if self.answer_costs + piece.request.answer_cost() > ANSWER_LIMIT {
             return None;
         }
+        // An empty get asks for the answer that makes room. A stream asks ahead, so as not to stall.
+        let ask = Some((Queued::bare(Request::new(verb::GET, false), piece.stamp), false));
+        let asked = self.awaited.back().map_or(self.confirmed, |awaited| awaited.confirms);
         match self.gate {
             Some(gate) if self.early + OVERHEAD + piece.source.len() > EARLY_LIMIT => {
-                let has_asked = self.awaited.back().is_some_and(|awaited| awaited.confirms >= gate);
-                (!has_asked).then(|| (Queued::bare(Request::new(verb::GET, false), piece.stamp), false))
+                ask.filter(|_| asked < gate)
             }
-            _ => Some((piece, true)),
+            _ if self.written - asked > FLIGHT_LIMIT as u64 / 4 => ask,
+            _ => (self.written - self.confirmed < FLIGHT_LIMIT as u64).then_some((piece, true)),
         }
     }
 
     fn note_written(&mut self, piece: Queued, is_queued: bool) {
         let (request, len) = (piece.request, piece.request.len as usize);
-        self.written += 1;
+        self.written += (OVERHEAD + piece.source.len()) as u64;
         if request.may_wait() {
             self.gate = Some(self.written);
         }

@@ -144,7 +144,9 @@ impl Engine {
                 answer = refusal.map_or(Answer::Window(0), Answer::Refusal);
                 self.unlock_for(lane);
             }
-            (None, verb::FENCE) if lead == 0 => window.members[origin].inbound.fence = finished + 1,
+            (None, verb::FENCE) if lead == 0 && !window.is_in_silent_fence() => {
+                window.members[origin].inbound.fence = finished + 1
+            }
             (None, verb::FENCE) => self.announce_leaving(id, unlike_fence(origin)),
             (None, _) => _ = window.memory(rank).completions(origin).fetch_add(1, Release),
         }
