@@ -13,6 +13,8 @@ mod run;
 mod scenario;
 mod tagged;
 mod watch;
+mod window_records;
+mod windows;
 mod world;
 
 use std::ops::Range;
@@ -103,6 +105,21 @@ fn tagged_messages_survive_faults() {
         "truncation",
     ];
     simulate::<tagged::Tagged>(0..4000, &rare_paths);
+}
+
+#[test]
+fn windows_survive_faults() {
+    let rare_paths = [
+        "failure for a closed peer",
+        "failure for a dead peer",
+        "fence",
+        "frame replayed",
+        "lock epoch",
+        "lock given up",
+        "lock holder gone",
+        "post and start",
+    ];
+    simulate::<windows::Windows>(0..500, &rare_paths);
 }
 
 /// Each run has hash maps with keys of its own, so this also shows that their order does not matter.
