@@ -146,7 +146,7 @@ pub(crate) fn each_way(load: Load, ways: Vec<Way>, run: impl Fn(&Case) + Sync) {
 
 impl Case {
     pub(crate) fn ranks<'a>(&self, size: usize) -> Ranks<'a> {
-        self.way.route().ranks(size).timeout(Duration::from_secs(40))
+        self.way.route().ranks(size)
     }
 
     pub(crate) fn join(&self) -> ofi_mtl::Result<ofi_mtl::Endpoint> {

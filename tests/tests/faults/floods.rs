@@ -19,7 +19,7 @@ const LAST: i32 = 2;
 const NEVER_SENT: i32 = 3;
 
 fn limited<'a>(case: &Case, size: usize, limit: usize) -> Ranks<'a> {
-    case.ranks(size).env("OFI_MTL_UNEXPECTED_LIMIT", limit.to_string()).timeout(Duration::from_secs(120))
+    case.ranks(size).env("OFI_MTL_UNEXPECTED_LIMIT", limit.to_string())
 }
 
 fn ways() -> Vec<Way> {

@@ -18,7 +18,7 @@ fn faulty<'a>(case: &Case, size: usize, rank: usize, faults: &'a str) -> Ranks<'
         let faults = faults.split_whitespace().filter(|_| other == rank);
         ["env".into()].into_iter().chain(faults.map(|fault| format!("FAKE_FI_{fault}"))).collect::<Vec<_>>()
     };
-    case.way.route().clone().faked().ranks(size).timeout(Duration::from_secs(40)).wrap(words)
+    case.way.route().clone().faked().ranks(size).wrap(words)
 }
 
 /// Runs two ranks on the rails `a` and `b`, and checks that rank 0's fault fired.
