@@ -76,3 +76,8 @@ test-openmpi: openmpi
 time-openmpi: openmpi
 	scripts/setup openmpi-all
 	COMPONENT_DIR="$(TARGET)/openmpi" capi/openmpi/tests/timing.py
+
+# Makes a Debian 13 root, so it is not part of `test`.
+test-openmpi5: capi
+	scripts/setup openmpi openmpi-quick openmpi5
+	scripts/test-openmpi5 "$(BUILT)/libofi_mtl.a" $(ONLY)

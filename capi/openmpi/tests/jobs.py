@@ -60,6 +60,7 @@ def environment(route: Route) -> dict[str, str]:
         "OMPI_MCA_btl": "self,vader" if IS_VERSION_4 else "self,sm",
     }
     if not route.on_two_nodes:
+        variables |= dict.fromkeys(["FI_TCP_IFACE", "FI_NET_IFACE", "FI_SOCKETS_IFACE"], "lo")
         variables["OMPI_MCA_oob_tcp_if_include" if IS_VERSION_4 else "PRTE_MCA_prte_if_include"] = "lo"
     if folder := os.environ.get("COMPONENT_DIR"):
         variables["OMPI_MCA_mca_base_component_path"] = f"{Path(folder).resolve()}:SYSTEM_DEFAULT"

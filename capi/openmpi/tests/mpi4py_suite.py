@@ -1,9 +1,11 @@
+#!/usr/bin/env python3
 """mpi4py's own tests, from a copy that is fetched and built once for each version of Open MPI."""
 
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from jobs import MPICC, VERSION
@@ -44,3 +46,17 @@ def install() -> None:
 
 def command(modules: list[str]) -> list[str | Path]:
     return [HOME / "bin/python", SOURCE / "test/main.py", "-q", *(f"test_{module}" for module in modules)]
+
+
+def download(folder: str, python_version: str) -> None:
+    """Fetches all that `install` needs, for another Python that is to install it offline."""
+    with tempfile.TemporaryDirectory() as tools:
+        subprocess.run([sys.executable, "-m", "venv", tools], check=True)
+        fetch = [f"{tools}/bin/pip", "-q", "--disable-pip-version-check", "download", "-d", folder]
+        subprocess.run([*fetch, "--no-deps", "--no-binary", "mpi4py", f"mpi4py=={RELEASE}"], check=True)
+        wheels = ["numpy", "cython", "setuptools", "wheel"]
+        subprocess.run([*fetch, "--only-binary", ":all:", "--python-version", python_version, *wheels], check=True)
+
+
+if __name__ == "__main__":
+    download(*sys.argv[1:])

@@ -82,9 +82,14 @@ void windows(void) {
     free(values);
 }
 
+// The children share one node, since Open MPI 4.1.4 fails to start them on several, on ob1 too.
 void spawn(void) {
     MPI_Comm children;
-    MPI_Comm_spawn(program, MPI_ARGV_NULL, 2, MPI_INFO_NULL, 0, WORLD, &children, MPI_ERRCODES_IGNORE);
+    MPI_Info placement;
+    MPI_Info_create(&placement);
+    MPI_Info_set(placement, "map_by", "ppr:2:node:oversubscribe");
+    MPI_Comm_spawn(program, MPI_ARGV_NULL, 2, placement, 0, WORLD, &children, MPI_ERRCODES_IGNORE);
+    MPI_Info_free(&placement);
     exchange(children);
     merge_and_count(children, size + 2);
     MPI_Comm_disconnect(&children);
