@@ -314,6 +314,16 @@ int ofi_mtl_recv(const struct ofi_mtl_channel *channel,
                  size_t room,
                  struct ofi_mtl_status *status);
 
+// The shortcut that ofi_mtl_recv() tries first, for callers who must not block: takes a short message
+// that is here, or comes through shared memory within microseconds. OFI_MTL_PENDING means that nothing
+// was done, not that there is no message, so go on with ofi_mtl_irecv().
+int ofi_mtl_recv_now(const struct ofi_mtl_channel *channel,
+                     int32_t source,
+                     int64_t tag,
+                     void *buffer,
+                     size_t room,
+                     struct ofi_mtl_status *status);
+
 // Starts a send. The data must stay unchanged until its end has been reported. `completion` may be
 // NULL. If `*request` is set to OFI_MTL_REQUEST_DONE, the send is complete and no callback will run.
 int ofi_mtl_isend(const struct ofi_mtl_channel *channel,

@@ -2,6 +2,7 @@
 
 #include "ofirs.h"
 
+#include "ompi/mca/pml/base/pml_base_request.h"
 #include "ompi/message/message.h"
 
 _Static_assert(MPI_ANY_SOURCE == OFI_MTL_ANY_SOURCE, "sources are passed on as they are");
@@ -26,7 +27,7 @@ __attribute__((cold)) static void give_up(ofirs_request *request, int code) {
     request->super.completion_callback(&request->super);
 }
 
-static void on_received(void *argument, int code, const ofi_mtl_status *status) {
+static inline void on_received(void *argument, int code, const ofi_mtl_status *status) {
     ofirs_request *request = argument;
     if (OPAL_UNLIKELY(!ofirs_endpoint)) return;
     if (OPAL_UNLIKELY(code != OFI_MTL_OK && code != OFI_MTL_ERR_TRUNCATED)) {
@@ -57,11 +58,22 @@ static inline bool prepare(ofirs_request *request, opal_convertor_t *convertor, 
     return !is_copy || *buffer;
 }
 
+// Only MPI_Recv keeps its convertor outside the request. A wrong answer would cost time, and no more.
+static inline bool is_blocking(const mca_mtl_request_t *request, const opal_convertor_t *convertor) {
+    return convertor != &((const mca_pml_base_request_t *)request->ompi_req)->req_convertor;
+}
+
 int ofirs_irecv(mca_mtl_base_module_t *module, ompi_communicator_t *comm, int source, int tag,
                 opal_convertor_t *convertor, mca_mtl_request_t *base) {
     ofirs_request *request = (ofirs_request *)base;
     void *buffer;
     if (OPAL_UNLIKELY(!prepare(request, convertor, source, &buffer))) return ofirs_no_memory(request->room);
+    ofi_mtl_status status;
+    if (is_blocking(base, convertor) && ofi_mtl_recv_now(ofirs_channel(comm), source, tag_pattern(tag), buffer,
+                                                         request->room, &status) == OFI_MTL_OK) {
+        on_received(request, OFI_MTL_OK, &status);
+        return OMPI_SUCCESS;
+    }
     int code = ofi_mtl_irecv(ofirs_channel(comm), source, tag_pattern(tag), buffer, request->room,
                              &request->completion, &request->handle);
     if (OPAL_UNLIKELY(code != OFI_MTL_OK)) give_up(request, code);

@@ -8,7 +8,7 @@ use ofi_mtl::raw::{self, Handle, SendMode};
 
 use crate::arguments::{self, pattern, required};
 use crate::channel::ofi_mtl_channel;
-use crate::error::{Result, guard};
+use crate::error::{OFI_MTL_OK, OFI_MTL_PENDING, Result, guard, guard_value};
 use crate::request::{OFI_MTL_REQUEST_DONE, cookie, ofi_mtl_completion, ofi_mtl_request};
 
 /// As a receive's source: any rank.
@@ -133,6 +133,28 @@ pub unsafe extern "C" fn ofi_mtl_recv(
             unsafe { raw::recv(inner, from, tag, buffer.cast(), room) }
         });
         report(result, status)
+    })
+}
+
+/// The shortcut that ofi_mtl_recv() tries first, for callers who must not block: takes a short message
+/// that is here, or comes through shared memory within microseconds. OFI_MTL_PENDING means that nothing
+/// was done, not that there is no message, so go on with ofi_mtl_irecv().
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ofi_mtl_recv_now(
+    channel: Option<&ofi_mtl_channel>,
+    source: i32,
+    tag: i64,
+    buffer: *mut c_void,
+    room: usize,
+    status: Option<&mut MaybeUninit<ofi_mtl_status>>,
+) -> c_int {
+    guard_value(|| {
+        let (from, tag) = pattern(source, tag)?;
+        let received = either!(&required(channel, "channel")?.inner, inner => {
+            // SAFETY: the caller's promise.
+            unsafe { raw::recv_now(inner, from, tag, buffer.cast(), room)? }
+        });
+        received.map_or(Ok(OFI_MTL_PENDING), |found| report(Ok(found), status).map(|()| OFI_MTL_OK))
     })
 }
 

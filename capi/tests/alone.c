@@ -31,6 +31,7 @@ static void nulls_are_refused(void) {
     INVALID(ofi_mtl_send(NULL, 0, 0, NULL, 0), "NULL");
     INVALID(ofi_mtl_ssend(NULL, 0, 0, NULL, 0), "NULL");
     INVALID(ofi_mtl_recv(NULL, 0, 0, NULL, 0, NULL), "NULL");
+    INVALID(ofi_mtl_recv_now(NULL, 0, 0, NULL, 0, NULL), "NULL");
     INVALID(ofi_mtl_isend(NULL, 0, 0, NULL, 0, NULL, &request), "NULL");
     INVALID(ofi_mtl_issend(NULL, 0, 0, NULL, 0, NULL, &request), "NULL");
     INVALID(ofi_mtl_irecv(NULL, 0, 0, NULL, 0, NULL, &request), "NULL");
@@ -141,6 +142,7 @@ static void addresses_are_exchanged_by_the_caller(void) {
     OK(ofi_mtl_set_directory(endpoints[0], fetch, endpoints));
     CHECK(fetches == 0);
     OK(ofi_mtl_send(channels[0], 0, 1, "stale", 5));
+    OK(ofi_mtl_send(channels[0], 0, 3, "quick", 5));
     OK(ofi_mtl_send(channels[0], 0, 2, "fresh", 5));
     CHECK(fetches == 1);
     FAILS(ofi_mtl_send(channels[0], 2, 1, NULL, 0), OFI_MTL_ERR_LAUNCHER, "returned 42");
@@ -150,6 +152,9 @@ static void addresses_are_exchanged_by_the_caller(void) {
     ofi_mtl_status status;
     OK(ofi_mtl_recv(channels[1], OFI_MTL_ANY_SOURCE, 2, text, sizeof text, &status));
     CHECK(status.source == 1 && memcmp(text, "fresh", 5) == 0);
+    OK(ofi_mtl_recv_now(channels[1], 1, 3, text, sizeof text, &status));
+    CHECK(status.tag == 3 && memcmp(text, "quick", 5) == 0);
+    CHECK(ofi_mtl_recv_now(channels[1], 1, 3, text, sizeof text, NULL) == OFI_MTL_PENDING);
     OK(ofi_mtl_try_probe(channels[1], 1, 1, NULL));
     OK(ofi_mtl_channel_purge(channels[1]));
     CHECK(ofi_mtl_try_probe(channels[1], 1, 1, NULL) == OFI_MTL_PENDING);

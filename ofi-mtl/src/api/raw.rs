@@ -228,6 +228,25 @@ pub unsafe fn recv<M: Mode>(
     channel.recv_into(from, tag, unsafe { Sink::new(checked(buffer, len)?, len) })
 }
 
+/// The shortcut that [`recv`] tries first, for callers who must not block: takes a short message that
+/// is here, or comes through shared memory within microseconds. `None` means that nothing was done,
+/// not that there is no message, so go on with [`start_recv`].
+///
+/// # Safety
+/// See the [module](self). The buffer is free again on return.
+#[inline]
+pub unsafe fn recv_now<M: Mode>(
+    channel: &Channel<M>,
+    from: Option<usize>,
+    tag: Option<i32>,
+    buffer: *mut u8,
+    len: usize,
+) -> Result<Option<Status>> {
+    // SAFETY: the caller's promise.
+    let sink = unsafe { Sink::new(checked(buffer, len)?, len) };
+    channel.enter(|state, group| state.engine.recv_now(group, from, tag, sink).transpose())
+}
+
 /// [`Message::recv`].
 ///
 /// # Safety
