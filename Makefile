@@ -26,7 +26,7 @@ test:
 	scripts/setup test
 	$(WITH_LIBFABRIC2) cargo test --locked --workspace
 	cargo test --locked -p ofi-sys --features regenerate
-	$(MAKE) --no-print-directory PROFILE=dev test-capi
+	$(MAKE) --no-print-directory PROFILE=dev SCOPE=quick test-capi test-openmpi
 
 lint:
 	scripts/setup lint

@@ -14,7 +14,7 @@ MPICC = os.environ.get("MPICC") or shutil.which("mpicc.openmpi") or "mpicc"
 MPIRUN = str(Path(MPICC).with_name(Path(MPICC).name.replace("mpicc", "mpirun")))
 VERSION = re.findall(r"Open MPI ([\d.]+)", subprocess.getoutput(f"{MPICC} --showme:version"))[0]
 IS_VERSION_4 = VERSION.startswith("4.")
-TIME_LIMIT_SECONDS = int(os.environ.get("TIME_LIMIT", "600"))
+TIME_LIMIT_SECONDS = int(os.environ.get("OFI_MTL_TEST_SECONDS", "300"))
 
 
 class Failure(Exception):

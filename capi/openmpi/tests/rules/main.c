@@ -54,7 +54,8 @@ static void run(const char *name) {
 }
 
 int main(int argc, char **argv) {
-    int wanted = argc > 1 && strcmp(argv[1], "threads") == 0 ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, provided;
+    bool has_threads = argc > 1 && strcmp(argv[1], "threads") == 0;
+    int wanted = has_threads ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, provided;
     MPI_Init_thread(&argc, &argv, wanted, &provided);
     MPI_Comm_rank(WORLD, &rank);
     MPI_Comm_size(WORLD, &size);

@@ -34,7 +34,8 @@ void order(void) {
 
     // Receives match in the order in which they were posted.
     const int sources[] = {MPI_ANY_SOURCE, 1, 1, MPI_ANY_SOURCE}, wanted[] = {7, MPI_ANY_TAG, 7, MPI_ANY_TAG};
-    for (int i = 0; rank == 0 && i < 4; i++) MPI_Irecv(&in[i], 1, MPI_INT, sources[i], wanted[i], WORLD, &requests[i]);
+    for (int i = 0; rank == 0 && i < 4; i++)
+        MPI_Irecv(&in[i], 1, MPI_INT, sources[i], wanted[i], WORLD, &requests[i]);
     MPI_Barrier(WORLD);
     for (int i = 0; rank == 1 && i < 4; i++) MPI_Send(&i, 1, MPI_INT, 0, 7, WORLD);
     MPI_Waitall(4, requests, MPI_STATUSES_IGNORE);
@@ -91,8 +92,9 @@ void progress(void) {
 
 // A claimed message is hidden from other receives, and receiving it completes a synchronous send.
 void matched_probes(void) {
-    for (int count = 0; count <= LONG; count = count ? count * LONG : 1) {
-        int *values = pattern(count, rank), other = 5;
+    const int counts[] = {0, 1, LONG};
+    for (int i = 0; i < 3; i++) {
+        int count = counts[i], *values = pattern(count, rank), other = 5;
         if (rank == 1) {
             MPI_Request request;
             MPI_Issend(values, count, MPI_INT, 0, 1, WORLD, &request);
@@ -110,7 +112,6 @@ void matched_probes(void) {
             CHECK(has_pattern(values, count, 1));
         }
         free(values);
-        if (count == LONG) break;
     }
 }
 
