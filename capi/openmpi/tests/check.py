@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Runs MPI programs on the Open MPI component: the one in COMPONENT_DIR, or else the installed one."""
+"""Runs MPI programs on the Open MPI component that is in COMPONENT_DIR, or else in target/openmpi."""
 
 import argparse
 import functools
@@ -57,7 +57,7 @@ class Checks:
         job = jobs.launch(bad, 3, [self.program, "tags"], self.folder)
         require(job.returncode not in (0, 124) and '"hots"' in job.stderr, "a bad setting is not named", job.stderr)
         unasked = subprocess.run(
-            [jobs.MPIRUN, "--oversubscribe", "-n", "3", self.program, "tags"],
+            [jobs.MPIRUN, "--oversubscribe", "-n", "3", *jobs.SEARCH, self.program, "tags"],
             env=jobs.environment(bad),
             capture_output=True,
             text=True,

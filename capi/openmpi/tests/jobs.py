@@ -14,6 +14,8 @@ MPICC = os.environ.get("MPICC") or shutil.which("mpicc.openmpi") or "mpicc"
 MPIRUN = str(Path(MPICC).with_name(Path(MPICC).name.replace("mpicc", "mpirun")))
 VERSION = re.findall(r"Open MPI ([\d.]+)", subprocess.getoutput(f"{MPICC} --showme:version"))[0]
 IS_VERSION_4 = VERSION.startswith("4.")
+COMPONENT_DIR = Path(os.environ.get("COMPONENT_DIR") or ROOT / "target/openmpi").resolve()
+SEARCH = ["--mca", "mca_base_component_path", f"{COMPONENT_DIR}{':SYSTEM_DEFAULT' if IS_VERSION_4 else ''}"]
 TIME_LIMIT_SECONDS = int(os.environ.get("OFI_MTL_TEST_SECONDS", "300"))
 
 
@@ -61,9 +63,7 @@ def environment(route: Route) -> dict[str, str]:
     }
     if not route.on_two_nodes:
         variables |= dict.fromkeys(["FI_TCP_IFACE", "FI_NET_IFACE", "FI_SOCKETS_IFACE"], "lo")
-        variables["OMPI_MCA_oob_tcp_if_include" if IS_VERSION_4 else "PRTE_MCA_prte_if_include"] = "lo"
-    if folder := os.environ.get("COMPONENT_DIR"):
-        variables["OMPI_MCA_mca_base_component_path"] = f"{Path(folder).resolve()}:SYSTEM_DEFAULT"
+        variables["OMPI_MCA_oob_tcp_if_include"] = "lo"
     return variables | route.variables
 
 
@@ -75,7 +75,7 @@ def launch(
     wrapper = [ROOT / "scripts/with-two-nodes"] if route.on_two_nodes else []
     # Alternating the nodes gives every rank a neighbour on the other one.
     placement = ["--host", "10.0.0.1:2,10.0.0.2:2", "--map-by", "node", "--bind-to", "none"] if wrapper else []
-    mpirun = [MPIRUN, "--oversubscribe", "-n", str(ranks), *selection, *placement, *options]
+    mpirun = [MPIRUN, "--oversubscribe", "-n", str(ranks), *SEARCH, *selection, *placement, *options]
     return subprocess.run(
         ["timeout", "--foreground", "-k", "10", str(TIME_LIMIT_SECONDS), *wrapper, *mpirun, *command],
         cwd=folder,

@@ -54,7 +54,7 @@ def download(folder: str, python_version: str) -> None:
         subprocess.run([sys.executable, "-m", "venv", tools], check=True)
         fetch = [f"{tools}/bin/pip", "-q", "--disable-pip-version-check", "download", "-d", folder]
         subprocess.run([*fetch, "--no-deps", "--no-binary", "mpi4py", f"mpi4py=={RELEASE}"], check=True)
-        wheels = ["numpy", "cython", "setuptools", "wheel"]
+        wheels = ["build", "cython", "setuptools", "wheel", "numpy"]
         subprocess.run([*fetch, "--only-binary", ":all:", "--python-version", python_version, *wheels], check=True)
 
 
