@@ -46,7 +46,7 @@ class Checks:
         self.cases(route, [*RULES, receives, *(["windows"] if jobs.IS_VERSION_4 else []), "spawn"])
 
     def killed(self, route: Route) -> None:
-        recovery = ["--enable-recovery"] if jobs.IS_VERSION_4 else ["--with-ft", "ulfm"]
+        recovery = ["--enable-recovery"] if jobs.IS_VERSION_4 else ["--runtime-options", "recoverable"]
         job = jobs.launch(route, 3, [self.program, "killed"], self.folder, recovery)
         output = job.stdout + job.stderr
         require(job.stdout.count("survived") == 2 and job.returncode != 124, "a survivor did not finish", output)
