@@ -165,6 +165,7 @@ fn assemble(config: &Config, place: Place, reach: Reach) -> Result<Engine> {
         name: [name.job, name.rank],
         key,
         matcher: choice.matcher,
+        common_eager_limit: if choice.provider.is_some() { eager_limit as u32 } else { 0 },
         credit: 0,
         max_msg_size: max_msg_size as u64,
         rails: rails.iter().map(rail_card).collect(),

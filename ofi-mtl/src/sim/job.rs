@@ -64,6 +64,7 @@ impl Job {
             name: [0, rank as u32],
             key,
             matcher: choice.matcher,
+            common_eager_limit: 0,
             credit: 0,
             max_msg_size: scenario.limits.max_msg_size as u64,
             rails: rails.iter().map(|rail| rail_card(rail.address())).collect(),

@@ -33,6 +33,8 @@ pub(crate) struct Card {
     /// Random. Only those who were given this address know it.
     pub(crate) key: u64,
     pub(crate) matcher: Matcher,
+    /// Under provider matching, where a receive makes room for the longest eager message. Otherwise 0.
+    pub(crate) common_eager_limit: u32,
     /// What a peer may send eagerly before it has heard from this endpoint.
     pub(crate) credit: u32,
     pub(crate) max_msg_size: u64,
@@ -78,6 +80,9 @@ impl Card {
                 other.matcher.to_string(),
                 "OFI_MTL_MATCHING, OFI_MTL_LAYOUT and OFI_MTL_SHM",
             )
+        } else if self.common_eager_limit != other.common_eager_limit {
+            let limit = |card: &Card| format!("an eager limit of {} bytes", card.common_eager_limit);
+            (limit(self), limit(other), "OFI_MTL_EAGER_LIMIT")
         } else if !self.rails.is_empty() && !other.rails.is_empty() && providers(self) != providers(other) {
             (providers(self).join(","), providers(other).join(","), "FI_PROVIDER and OFI_MTL_RAILS")
         } else {
