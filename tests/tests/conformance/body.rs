@@ -1,7 +1,8 @@
 //! Runs cases in a job, and gives them their vocabulary.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use ofi_mtl::launch::Report;
 use ofi_mtl::testing::{Outcome, Ranks};
 use ofi_mtl::{Any, Channel, Endpoint, Matching, Path, Request, Status};
 use ofi_mtl_tests::{Network, Route, payload};
@@ -109,9 +110,9 @@ pub(crate) fn finish(sends: impl IntoIterator<Item = Request<Vec<u8>>>) -> ofi_m
     sends.into_iter().try_for_each(|send| send.wait().0.map(drop))
 }
 
-/// A job whose ranks list what they wait for if they hang.
+/// A job whose ranks list what they wait for if they hang. Its time limit allows for emulated hardware.
 pub(crate) fn ranks<'a>(route: &Route, size: usize) -> Ranks<'a> {
-    route.ranks(size).env("OFI_MTL_REPORT_AFTER", "20s")
+    route.ranks(size).env("OFI_MTL_REPORT_AFTER", "20s").timeout(Duration::from_secs(600))
 }
 
 /// Runs the cases as three ranks on one host.
@@ -131,4 +132,39 @@ pub(crate) fn across(network: &Network, hosts: &[usize], route: &Route, cases: &
         }
         job.run(cases)
     });
+}
+
+/// What a rank wrote to standard error.
+pub(crate) fn errors(report: &Report, rank: usize) -> String {
+    String::from_utf8_lossy(&report.ranks()[rank].stderr).into_owned()
+}
+
+#[track_caller]
+pub(crate) fn assert_success(report: &Report) {
+    let output: String = (0..report.ranks().len()).map(|rank| errors(report, rank)).collect();
+    assert!(report.success(), "{report}\n{output}");
+}
+
+/// Every rank must fail to join, by itself and promptly, with a message that has all these words.
+#[track_caller]
+pub(crate) fn assert_refused(job: Ranks<'_>, words: &[&str]) -> Report {
+    let report = job.keep_going().timeout(Duration::from_secs(60)).report(|| Ok(Endpoint::join()?.close()?));
+    for (rank, output) in report.ranks().iter().enumerate() {
+        let message = errors(&report, rank);
+        assert_eq!(output.status.code(), Some(1), "{report}\nrank {rank} said: {message}");
+        assert!(
+            words.iter().all(|word| message.contains(word)),
+            "rank {rank} lacks one of {words:?}: {message}"
+        );
+    }
+    report
+}
+
+/// The route on a host whose `libfabric.so.1` cannot be loaded.
+pub(crate) fn without_libfabric() -> Route {
+    let folder = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("no-libfabric");
+    std::fs::create_dir_all(&folder)
+        .and_then(|()| std::fs::write(folder.join("libfabric.so.1"), ""))
+        .unwrap();
+    Route::default().with("LD_LIBRARY_PATH", folder)
 }

@@ -1,5 +1,9 @@
 //! Point-to-point conformance: one body of cases on every path, the hazards, and start-up.
 
+mod addresses;
 mod body;
 mod cases;
+mod cost;
+mod hazards;
 mod paths;
+mod settings;

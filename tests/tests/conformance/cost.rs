@@ -1,0 +1,137 @@
+//! What a small message costs in the steady state: no allocation, no system call, a part of a frame.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::path::Path;
+use std::process::Command;
+use std::time::Duration;
+
+use ofi_mtl::{Any, Channel};
+use ofi_mtl_tests::{Route, skip};
+
+use crate::body::{Job, assert_success, errors, finish, ranks};
+
+thread_local! {
+    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+}
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+// SAFETY: the system's allocator does all the work. The default `realloc` goes through `alloc`.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+/// Blocking, synchronous, scoped and unexpected messages.
+fn small_traffic(world: &Channel) -> ofi_mtl::Result<()> {
+    let (other, data, mut buffers) = (1 - world.rank(), [7u8; 200], [[0u8; 200]; 8]);
+    for len in [8, 200] {
+        if world.rank() == 0 {
+            world.send(other, 1, &data[..len])?;
+            world.recv(Any, 2, &mut buffers[0])?;
+        } else {
+            world.probe(other, 1)?;
+            world.recv(other, 1, &mut buffers[0])?;
+            world.ssend(other, 2, &data[..len])?;
+        }
+    }
+    world.scope(|scope| {
+        buffers.iter_mut().try_for_each(|buffer| scope.recv(other, 3, buffer).map(drop))?;
+        (0..8).try_for_each(|_| scope.send(other, 3, &data[..8]).map(drop))
+    })
+}
+
+/// A pool still grows when timing first makes a queue deeper, so one clean stretch is the proof.
+/// What libfabric's C code allocates is not counted.
+#[test]
+fn small_messages_allocate_nothing() {
+    for route in Route::main() {
+        ranks(&route, 2).run(|| {
+            let endpoint = route.join_on_one_host()?;
+            let (world, mut counts) = (endpoint.world(), [0; 10]);
+            for count in &mut counts {
+                let before = ALLOCATIONS.get();
+                (0..20).try_for_each(|_| small_traffic(&world))?;
+                *count = ALLOCATIONS.get() - before;
+            }
+            assert!(counts[0] > 0 && counts.contains(&0), "allocations in each 400 messages: {counts:?}");
+            Ok(endpoint.close()?)
+        });
+    }
+}
+
+/// A rank that waits does yield, so here the receiver starts once the sender has finished.
+#[test]
+fn small_messages_make_no_system_call_on_shared_memory() {
+    const MESSAGES: u64 = 4000;
+    const MARK: &str = "/proc/self/ofi-mtl-mark";
+    let can_trace = || Command::new("strace").arg("true").output().is_ok_and(|it| it.status.success());
+    if ofi_mtl::testing::rank().is_none() && !can_trace() {
+        return skip("strace cannot run");
+    }
+    let sent = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("sent-{}", std::process::id()));
+    let route = Route::shared_memory().with("SENT_FILE", &sent);
+    let report = route.ranks(2).wrap(|_| vec!["strace", "-f"]).report(|| {
+        let (endpoint, sent) = (route.join_on_one_host()?, std::env::var("SENT_FILE")?);
+        let (world, mut word) = (endpoint.world(), [0]);
+        small_traffic(&world)?;
+        while world.rank() == 1 && !Path::new(&sent).exists() {
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        let _ = Path::new(MARK).exists();
+        for number in 0..MESSAGES {
+            if world.rank() == 0 {
+                world.send(1, 1, &[number])?;
+            } else {
+                world.recv(0, 1, &mut word)?;
+                assert_eq!(word[0], number);
+            }
+        }
+        let _ = Path::new(MARK).exists();
+        std::fs::write(sent, "")?;
+        Ok(endpoint.close()?)
+    });
+    let _ = std::fs::remove_file(sent);
+    assert_success(&report);
+    for rank in 0..2 {
+        let trace = errors(&report, rank);
+        let calls = trace.split(MARK).nth(1).expect("strace shows the marks");
+        // The timer that watches peers may fire meanwhile.
+        assert!(calls.lines().count() < 20, "rank {rank}, in {MESSAGES} messages: {calls}");
+    }
+}
+
+#[test]
+fn a_burst_shares_frames_and_a_lone_message_leaves_at_once() {
+    const BURST: u64 = 4000;
+    let route = Route::host("tcp");
+    ranks(&route, 2).run(|| {
+        let job = Job::new(route.join_on_one_host()?);
+        small_traffic(&job.world)?;
+        job.settle()?;
+        if job.rank == 0 {
+            let frames = || job.endpoint.counters().frames_sent;
+            job.endpoint.progress();
+            let before = frames();
+            let lone = job.isend(1, 1, BURST, 8);
+            assert_eq!(frames(), before + 1);
+            finish((0..BURST).map(|seed| job.isend(1, 1, seed, 8)).chain([lone]))?;
+            assert!(frames() - before < BURST / 20, "{} frames", frames() - before);
+        } else {
+            [BURST].into_iter().chain(0..BURST).for_each(|seed| job.expect(0, 1, seed, 8));
+        }
+        Ok(job.endpoint.close()?)
+    });
+}

@@ -1,0 +1,94 @@
+//! Providers with little room, few bits or full queues.
+
+use ofi_mtl::Matching;
+use ofi_mtl::testing::Outcome;
+use ofi_mtl_tests::Route;
+
+use super::conform_despite;
+use crate::body::{Job, assert_refused, cases, check, conform, ranks};
+use crate::cases::{completion, matching, order};
+
+fn both_layouts() -> [Route; 2] {
+    ["source-in-tag", "source-in-data"].map(|layout| Route::provider("tcp").with("OFI_MTL_LAYOUT", layout))
+}
+
+fn sizes_round_the_cap_fill_part_of_a_large_buffer(job: &Job) -> Outcome {
+    const CAP: usize = 64 << 10;
+    for (seed, len) in (0..).zip([1, CAP - 1, CAP, CAP + 1, 1 << 20]) {
+        match job.rank {
+            0 => job.send(1, 1, seed, len)?,
+            1 => check(job.irecv(0, 1, 2 << 20).wait(), (0, 1, len), seed),
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// The fake provider aborts on a message past its cap.
+#[test]
+fn hazard_07_messages_past_the_providers_largest_are_split() {
+    for route in Route::both("tcp") {
+        let route = route.faked().with("FAKE_FI_MAX_MSG_SIZE", "65536");
+        for (name, value) in [("OFI_MTL_EAGER_LIMIT", "1MiB"), ("OFI_MTL_RENDEZVOUS", "read")] {
+            conform(
+                &route.clone().with(name, value),
+                cases![sizes_round_the_cap_fill_part_of_a_large_buffer],
+            );
+        }
+    }
+}
+
+#[test]
+fn hazard_12_two_hundred_unexpected_messages_block_nothing_on_tcp() {
+    let newer = Route::both("tcp").into_iter().map_while(Route::on_libfabric2);
+    for route in Route::both("tcp").into_iter().chain(newer) {
+        conform(&route, cases![order::the_last_message_can_be_received_first]);
+    }
+}
+
+/// The fake provider aborts on a tag with a reserved bit.
+#[test]
+fn hazard_13_narrow_tags_keep_messages_apart_and_too_few_bits_are_refused() {
+    let narrow = |route: Route, bits| route.faked().with("FAKE_FI_TAG_BITS", bits);
+    for bits in ["48", "60", "63"] {
+        for route in both_layouts() {
+            conform(&narrow(route, bits), cases![matching::the_highest_context_and_tag_match_only_their_own]);
+        }
+    }
+    assert_refused(narrow(Route::provider("tcp"), "40").ranks(2), &["40 tag bits", "48", "FI_PROVIDER"]);
+}
+
+#[test]
+fn hazard_14_four_bytes_of_completion_data_suffice_and_none_means_host_matching() {
+    let cases = cases![matching::wildcards_report_the_source_and_tag];
+    for route in both_layouts() {
+        conform(&route.faked().with("FAKE_FI_CQ_DATA_BYTES", "4"), cases);
+    }
+    let none = |route: Route| route.faked().with("FAKE_FI_CQ_DATA_BYTES", "0");
+    assert_refused(none(Route::provider("tcp")).ranks(2), &["completion data", "OFI_MTL_MATCHING=host"]);
+
+    // This adapter would match by default.
+    let route = none(Route::default().with("FAKE_FI_PROFILE", "cxi").with("FI_PROVIDER", "cxi"));
+    ranks(&route, 3).run(|| {
+        let job = Job::new(route.join_on_one_host()?);
+        assert_eq!(job.endpoint.setup().matching, Matching::Host);
+        job.run(cases)
+    });
+}
+
+#[test]
+fn hazard_15_acknowledgements_that_meet_a_full_queue_are_sent_later() {
+    for route in Route::both("tcp") {
+        let route = route.faked().with("FAKE_FI_TX_SIZE", "1");
+        conform_despite("tx-size", &route, cases![completion::a_batch_of_synchronous_sends_completes]);
+    }
+}
+
+#[test]
+fn the_whole_body_passes_while_the_provider_keeps_refusing() {
+    for route in Route::both("tcp") {
+        let route =
+            route.faked().with("FAKE_FI_SEND_EAGAIN_EVERY", "3").with("FAKE_FI_RECV_EAGAIN_EVERY", "3");
+        conform_despite("send-eagain", &route, crate::cases::ALL);
+    }
+}

@@ -1,0 +1,123 @@
+//! Settings as people type them, and hosts that have little to offer.
+
+use ofi_mtl::{Endpoint, Matching, Path};
+use ofi_mtl_tests::{Network, Route};
+
+use crate::body::{Job, assert_refused, cases, conform, errors, ranks, without_libfabric};
+use crate::cases::completion::all_ranks_exchange_at_once;
+
+type Settings = &'static [(&'static str, &'static str)];
+
+fn route(settings: Settings) -> Route {
+    settings.iter().fold(Route::default(), |route, (name, value)| route.with(name, value))
+}
+
+/// The job must work, with this matcher, eager limit and provider. `None` is shared memory.
+#[track_caller]
+fn assert_chooses(settings: Settings, matching: Matching, eager_limit: usize, provider: Option<&str>) {
+    ranks(&route(settings), 2).run(|| {
+        let job = Job::new(Endpoint::join()?);
+        let setup = job.endpoint.setup();
+        assert_eq!((setup.matching, job.endpoint.limits().eager_limit), (matching, eager_limit), "{setup}");
+        assert_eq!(job.world.path(1 - job.rank)?, provider.map_or(Path::SharedMemory, |_| Path::Fabric));
+        assert!(provider.is_none_or(|provider| setup.rails[0].starts_with(provider)), "{setup}");
+        job.run(cases![all_ranks_exchange_at_once])
+    });
+}
+
+#[test]
+fn settings_work_as_they_are_typed() {
+    use Matching::{Host, Provider};
+    const DEFAULT: usize = 64 << 10;
+    let empty =
+        &[("FI_PROVIDER", ""), ("OFI_MTL_SHM", ""), ("OFI_MTL_MATCHING", " "), ("OFI_MTL_EAGER_LIMIT", "")];
+    assert_chooses(empty, Host, DEFAULT, None);
+    assert_chooses(&[("OFI_MTL_MATCHING", " Host "), ("OFI_MTL_EAGER_LIMIT", "16KiB")], Host, 16 << 10, None);
+    assert_chooses(&[("OFI_MTL_SHM", "TRUE"), ("FI_PROVIDER", "tcp")], Host, DEFAULT, None);
+    let shouted =
+        &[("FI_PROVIDER", " TCP "), ("OFI_MTL_MATCHING", "PROVIDER"), ("OFI_MTL_EAGER_LIMIT", "16k")];
+    assert_chooses(shouted, Provider, 16 << 10, Some("tcp"));
+    assert_chooses(&[("FI_PROVIDER", "sockets,tcp")], Host, DEFAULT, Some("tcp"));
+    assert_chooses(&[("FI_PROVIDER", "^tcp,net")], Host, DEFAULT, Some("sockets"));
+    assert_chooses(&[("FI_PROVIDER", "^shm")], Host, DEFAULT, Some("tcp"));
+    assert_chooses(&[("OFI_MTL_SHM", " Off")], Host, DEFAULT, Some("tcp"));
+}
+
+#[test]
+fn a_bad_value_ends_every_rank_and_lists_the_good_ones() {
+    let refusals: [(Settings, &[&str]); 6] = [
+        (&[("OFI_MTL_MATCHING", "hots")], &["OFI_MTL_MATCHING", "\"hots\"", "auto", "provider", "host"]),
+        (&[("OFI_MTL_SHM", "maybe")], &["OFI_MTL_SHM", "\"maybe\"", "on", "off"]),
+        (&[("OFI_MTL_LAYOUT", "tag")], &["OFI_MTL_LAYOUT", "\"tag\"", "source-in-tag", "source-in-data"]),
+        (&[("OFI_MTL_EAGER_LIMIT", "-1")], &["OFI_MTL_EAGER_LIMIT", "\"-1\"", "64k"]),
+        (&[("OFI_MTL_RENDEZVOUS", "write")], &["OFI_MTL_RENDEZVOUS", "\"write\"", "send", "read"]),
+        (
+            &[("OFI_MTL_MATCHING", "provider"), ("OFI_MTL_SHM", "on")],
+            &["OFI_MTL_SHM=on", "OFI_MTL_MATCHING=host"],
+        ),
+    ];
+    for (settings, words) in refusals {
+        assert_refused(route(settings).ranks(3), words);
+    }
+}
+
+#[test]
+fn one_ranks_bad_value_ends_the_others_too() {
+    let job =
+        Route::default().ranks(3).wrap(|rank| ["env", "OFI_MTL_MATCHING=hots"][..rank / 2 * 2].to_vec());
+    let report = assert_refused(job, &[]);
+    assert!(errors(&report, 0).contains("rank 2") && errors(&report, 2).contains("\"hots\""));
+}
+
+#[test]
+fn ranks_that_disagree_all_end_with_both_values() {
+    let disagreements: [(Route, &str, &[&str]); 4] = [
+        (Route::provider("tcp"), "OFI_MTL_EAGER_LIMIT=1k", &["1024 bytes", "OFI_MTL_EAGER_LIMIT"]),
+        (
+            Route::host("tcp"),
+            "OFI_MTL_MATCHING=provider",
+            &["host matching", "provider matching", "OFI_MTL_MATCHING"],
+        ),
+        (Route::provider("sockets"), "OFI_MTL_LAYOUT=source-in-data", &["source-in-tag", "source-in-data"]),
+        (Route::host("tcp"), "FI_PROVIDER=sockets", &["tcp", "sockets", "FI_PROVIDER", "rank 2"]),
+    ];
+    for (route, other, words) in disagreements {
+        assert_refused(route.ranks(3).wrap(|rank| ["env", other][..rank / 2 * 2].to_vec()), words);
+    }
+}
+
+#[test]
+fn ranks_may_differ_in_their_eager_limit_under_host_matching() {
+    for route in [Route::shared_memory(), Route::host("tcp")] {
+        let limits = ["OFI_MTL_EAGER_LIMIT=0", "OFI_MTL_EAGER_LIMIT=1M", "OFI_MTL_EAGER_LIMIT=4k"];
+        ranks(&route, 3).wrap(|rank| vec!["env", limits[rank]]).run(|| {
+            let job = Job::new(route.join_on_one_host()?);
+            // A short buffer meets a message that its own rank would not have sent eagerly.
+            let sends = [0, 1, 2].map(|to| job.isend(to, 1, 1, 12_000));
+            for from in 0..3 {
+                let error = job.world.recv(from, 1, &mut [0u8; 10]).unwrap_err();
+                assert_eq!(error.status().map(|status| status.bytes()), Some(12_000), "{error}");
+            }
+            crate::body::finish(sends)?;
+            job.run(cases![all_ranks_exchange_at_once])
+        });
+    }
+}
+
+#[test]
+fn a_host_with_only_loopback_needs_no_setting() {
+    let Some(network) = Network::new(1, 0) else { return };
+    for route in [Route::default(), route(&[("OFI_MTL_SHM", "off")]), Route::provider("sockets")] {
+        let job = ranks(&route, 2).wrap(|_| network.enter(0));
+        job.run(|| Job::new(route.join_on_one_host()?).run(cases![all_ranks_exchange_at_once]));
+    }
+}
+
+#[test]
+fn a_one_host_job_needs_no_libfabric() {
+    conform(&without_libfabric(), cases![all_ranks_exchange_at_once]);
+    assert_refused(
+        without_libfabric().with("FI_PROVIDER", "tcp").ranks(2),
+        &["cannot load libfabric", "install"],
+    );
+}
