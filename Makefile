@@ -38,6 +38,20 @@ test-slurm:
 	cargo test --locked -p ofi-mtl -p ofi-mtl-cli --tests --no-run
 	scripts/with-slurm cargo test --locked --offline -p ofi-mtl -p ofi-mtl-cli --tests -- --ignored slurm
 
+.PHONY: test-verbs
+
+# Needs a verbs device, which Soft-RoCE can be, so it is not part of `test`. VIA is a command that runs
+# its arguments where the device is, such as `srun -N1 -n1`.
+test-verbs:
+	scripts/setup verbs
+	cargo build --locked -p ofi-mtl-cli
+	cargo test --locked -p ofi-mtl-tests --test conformance --config "target.'cfg(unix)'.runner='env $(VIA)'" \
+		-- --ignored --test-threads 1 device_verbs
+	for matcher in host provider; do \
+		$(VIA) env FI_PROVIDER=verbs OFI_MTL_MATCHING=$$matcher \
+			"$(TARGET)/debug/ofi-mtl" run -n 3 -- "$(TARGET)/debug/ofi-mtl" check || exit; \
+	done
+
 .PHONY: capi header install test-capi
 
 capi:
