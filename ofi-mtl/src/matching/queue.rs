@@ -3,6 +3,9 @@
 //! Entries are linked in order of arrival, and most searches end at the first. Only a search that
 //! does not builds a hash index, and only over the entries that came since the last such search.
 
+#[cfg(test)]
+mod tests;
+
 use super::key::{Key, VIEWS, View};
 
 const NONE: u32 = u32::MAX;

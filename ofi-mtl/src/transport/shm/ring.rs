@@ -3,6 +3,11 @@
 //! Records start on cache lines, or half-way along one. The first byte of a header is a stamp that names the lap, and the
 //! word that holds it is stored last, so the reader never writes in the ring.
 
+#[cfg(test)]
+mod laps;
+#[cfg(test)]
+mod ordering;
+
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 
 use crate::wire::record::{HEADER_BYTES, Header};
