@@ -25,6 +25,7 @@ demo:
 test:
 	scripts/setup test
 	$(WITH_LIBFABRIC2) cargo test --locked --workspace
+	scripts/test-examples "$(TARGET)/debug"
 	cargo test --locked -p ofi-sys --features regenerate
 	$(MAKE) --no-print-directory PROFILE=dev SCOPE=quick test-capi test-openmpi
 
@@ -38,6 +39,11 @@ test-slurm:
 	cargo test --locked -p ofi-mtl -p ofi-mtl-cli --tests --no-run
 	scripts/with-slurm cargo test --locked --offline -p ofi-mtl -p ofi-mtl-cli --tests -- --ignored slurm
 
+.PHONY: test-packages
+
+# Builds the last commit three times over, so it is not part of `test`.
+test-packages:
+	scripts/test-packages $(PROFILE)
 .PHONY: test-verbs
 
 # Needs a verbs device, which Soft-RoCE can be, so it is not part of `test`. VIA is a command that runs
