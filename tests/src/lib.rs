@@ -1,5 +1,7 @@
 //! What the multi-process tests share: the routes that a job can take, payloads, and test networks.
 
+#[cfg(doctest)]
+mod manual;
 mod network;
 pub mod payload;
 mod route;
