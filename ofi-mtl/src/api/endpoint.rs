@@ -204,8 +204,11 @@ impl<M: Mode> Endpoint<M> {
         result.unwrap_or_else(|| {
             Err(Error::new(
                 ErrorKind::TimedOut,
-                "the endpoint was shut down at its deadline, before all that it sent was delivered; \
-                 allow more time, and check that the peers receive what is sent to them",
+                format!(
+                    "{} was shut down at its deadline, before all that it sent was delivered; \
+                     allow more time, and check that the peers receive what is sent to them",
+                    self.name()
+                ),
             ))
         })
     }

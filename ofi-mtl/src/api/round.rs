@@ -35,7 +35,7 @@ const CALL_NAMES: [&str; 8] =
 /// The faults that a note can carry, with what to say of the rank that they name.
 const FAULTS: [(ErrorKind, &str); 6] = [
     (ErrorKind::Transport, "could not send or receive; see the error on that rank"),
-    (ErrorKind::PeerDied, "has died; carry on with a channel of the survivors"),
+    (ErrorKind::PeerDied, "has died; make a channel of the survivors with `Endpoint::channel`"),
     (ErrorKind::PeerClosed, "has closed its endpoint; every member must make the call"),
     (ErrorKind::Unreachable, "cannot be reached; check the network"),
     (

@@ -56,7 +56,7 @@ fn barrier_timed_out() -> Error {
     Error::new(
         ErrorKind::TimedOut,
         "not every rank joined the job in time; check that each rank runs the program and joins, \
-         or allow more time",
+         or raise OFI_MTL_JOIN_TIMEOUT",
     )
 }
 
