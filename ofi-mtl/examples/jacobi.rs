@@ -11,7 +11,7 @@ use ofi_mtl::{Channel, Endpoint, op};
 
 /// The plate's side, without its fixed border.
 const SIDE: usize = 30;
-const TOLERANCE: f64 = 0.02;
+const TOLERANCE: f64 = 0.2;
 const HALO: i32 = 0;
 
 type Row = [f64; SIDE + 2];
