@@ -70,6 +70,9 @@
 // A bug in the library.
 #define OFI_MTL_ERR_INTERNAL -15
 
+// A call on a window is outside its epoch, or opens one that does not go with one that is open.
+#define OFI_MTL_ERR_EPOCH -16
+
 // In `ofi_mtl_options.flags`: any thread may call at any time. Each call then takes a lock.
 #define OFI_MTL_THREAD_SAFE 1
 
@@ -88,6 +91,80 @@
 // As a receive's source: any rank.
 #define OFI_MTL_ANY_SOURCE -1
 
+// An assertion for a fence: no operation comes before it, so it sends no message. All members pass it, or
+// none.
+#define OFI_MTL_NO_PRECEDE 1
+
+// An assertion for a fence: no operation follows it, so it opens no epoch.
+#define OFI_MTL_NO_SUCCEED 2
+
+// An assertion for a lock: no epoch conflicts. For a post and its starts, which all pass it or none: the
+// origins learn of the post in some other way.
+#define OFI_MTL_NO_CHECK 4
+
+// Other shared epochs may run on the target at the same time.
+#define OFI_MTL_LOCK_SHARED 1
+
+// No other epoch runs on the target at the same time.
+#define OFI_MTL_LOCK_EXCLUSIVE 2
+
+// `int8_t` elements.
+#define OFI_MTL_INT8 1
+
+// `int16_t` elements.
+#define OFI_MTL_INT16 2
+
+// `int32_t` elements.
+#define OFI_MTL_INT32 3
+
+// `int64_t` elements.
+#define OFI_MTL_INT64 4
+
+// `uint8_t` elements.
+#define OFI_MTL_UINT8 5
+
+// `uint16_t` elements.
+#define OFI_MTL_UINT16 6
+
+// `uint32_t` elements.
+#define OFI_MTL_UINT32 7
+
+// `uint64_t` elements.
+#define OFI_MTL_UINT64 8
+
+// `float` elements.
+#define OFI_MTL_FLOAT 9
+
+// `double` elements.
+#define OFI_MTL_DOUBLE 10
+
+// Adds. Integers wrap.
+#define OFI_MTL_SUM 101
+
+// Multiplies. Integers wrap.
+#define OFI_MTL_PRODUCT 102
+
+// Keeps the lesser, or NaN.
+#define OFI_MTL_MIN 103
+
+// Keeps the greater, or NaN.
+#define OFI_MTL_MAX 104
+
+// Bitwise and, for integers.
+#define OFI_MTL_AND 105
+
+// Bitwise or, for integers.
+#define OFI_MTL_OR 106
+
+// Bitwise exclusive or, for integers.
+#define OFI_MTL_XOR 107
+
+// Stores the operand.
+#define OFI_MTL_REPLACE 108
+
+// Leaves the target as it is. The operands may be NULL.
+#define OFI_MTL_NO_OP 109
+
 // A group of ranks with a message space of its own, like an MPI communicator. Each handle is ended
 // by ofi_mtl_channel_release() or ofi_mtl_channel_free().
 typedef struct ofi_mtl_channel ofi_mtl_channel;
@@ -98,6 +175,11 @@ typedef struct ofi_mtl_endpoint ofi_mtl_endpoint;
 
 // A message that a matched probe has set aside, so that no other receive can get it.
 typedef struct ofi_mtl_message ofi_mtl_message;
+
+// Memory on each rank of a channel that all of them can reach. Offsets count bytes. A call outside its
+// epoch fails with OFI_MTL_ERR_EPOCH, and changes nothing. The handle is ended by ofi_mtl_window_free()
+// or ofi_mtl_window_release().
+typedef struct ofi_mtl_window ofi_mtl_window;
 
 // How to open an endpoint, beside the OFI_MTL_* variables. Zero is each field's default.
 typedef struct ofi_mtl_options {
@@ -438,6 +520,135 @@ int ofi_mtl_channel_split(const struct ofi_mtl_channel *channel,
 // Ends a duplicated or split channel, and gives its context back. Unreceived messages are discarded.
 // Whatever the result, the handle is released.
 int ofi_mtl_channel_free(struct ofi_mtl_channel *channel);
+
+// Allocates a window in which this rank has `size` bytes, all zero. Every member calls it, each with its
+// own size, which may be 0. If one fails, all do. The window keeps the channel handle's time-out.
+int ofi_mtl_window_allocate(const struct ofi_mtl_channel *channel,
+                            size_t size,
+                            struct ofi_mtl_window **window);
+
+// Waits until every member has called it, and frees the memory. Whatever the result, the handle is
+// released.
+int ofi_mtl_window_free(struct ofi_mtl_window *window);
+
+// Frees this rank's part without waiting, which fails the epochs that need it. `window` may be NULL.
+void ofi_mtl_window_release(struct ofi_mtl_window *window);
+
+// Limits each wait on the window from now on. No other thread may be using the window.
+int ofi_mtl_window_set_timeout(struct ofi_mtl_window *window, int64_t timeout_ms);
+
+// Gives the size in bytes of the part that `rank` owns.
+int ofi_mtl_window_bytes(const struct ofi_mtl_window *window, int32_t rank, size_t *size);
+
+// Copies out of this rank's own part, at any time.
+int ofi_mtl_window_read(const struct ofi_mtl_window *window, size_t offset, void *buffer, size_t length);
+
+// Copies into this rank's own part, at any time.
+int ofi_mtl_window_write(const struct ofi_mtl_window *window, size_t offset, const void *data, size_t length);
+
+// Ends the operations since the last fence, and opens an epoch on every rank. Every member calls it.
+// After any error but a misplaced call, this rank has left the window.
+int ofi_mtl_window_fence(const struct ofi_mtl_window *window, uint32_t assertions);
+
+// Lets `origins` reach this rank's part, each in one epoch from ofi_mtl_window_start(). It does not wait.
+int ofi_mtl_window_post(const struct ofi_mtl_window *window,
+                        const int32_t *origins,
+                        size_t count,
+                        uint32_t assertions);
+
+// Waits until the post's origins have completed, and their operations are done here. After a time-out it
+// may be called again.
+int ofi_mtl_window_wait(const struct ofi_mtl_window *window);
+
+// As ofi_mtl_window_wait(), but gives OFI_MTL_PENDING instead of waiting.
+int ofi_mtl_window_test(const struct ofi_mtl_window *window);
+
+// Opens an epoch on `targets`, once they have posted. After a time-out nothing has changed.
+int ofi_mtl_window_start(const struct ofi_mtl_window *window,
+                         const int32_t *targets,
+                         size_t count,
+                         uint32_t assertions);
+
+// Ends the epoch from ofi_mtl_window_start().
+int ofi_mtl_window_complete(const struct ofi_mtl_window *window);
+
+// Opens an epoch on `target` under its lock. Over the fabric the operations travel with the request, and
+// the lock is known to be held only after a flush.
+int ofi_mtl_window_lock(const struct ofi_mtl_window *window, int kind, int32_t target, uint32_t assertions);
+
+// Ends the epoch on `target`, once its operations are done there. It ends after an error too.
+int ofi_mtl_window_unlock(const struct ofi_mtl_window *window, int32_t target);
+
+// Opens an epoch on every rank, once it has each one's lock. It takes them in rank order.
+int ofi_mtl_window_lock_all(const struct ofi_mtl_window *window, int kind, uint32_t assertions);
+
+// Ends the epoch from ofi_mtl_window_lock_all(), as ofi_mtl_window_unlock() does.
+int ofi_mtl_window_unlock_all(const struct ofi_mtl_window *window);
+
+// Waits until the epoch's operations so far on `target` are done there.
+int ofi_mtl_window_flush(const struct ofi_mtl_window *window, int32_t target);
+
+// As ofi_mtl_window_flush(), for every target of the epoch.
+int ofi_mtl_window_flush_all(const struct ofi_mtl_window *window);
+
+// Waits until the buffers of the epoch's operations so far on `target` are free.
+int ofi_mtl_window_flush_local(const struct ofi_mtl_window *window, int32_t target);
+
+// As ofi_mtl_window_flush_local(), for every target of the epoch.
+int ofi_mtl_window_flush_local_all(const struct ofi_mtl_window *window);
+
+// Starts copying `data` to the target. This and the operations below need an open epoch on the target.
+// Their buffers must not overlap a result, and are held until a flush or the end of the epoch.
+int ofi_mtl_put(const struct ofi_mtl_window *window,
+                int32_t target,
+                size_t offset,
+                const void *data,
+                size_t length);
+
+// Starts filling `buffer` from the target.
+int ofi_mtl_get(const struct ofi_mtl_window *window,
+                int32_t target,
+                size_t offset,
+                void *buffer,
+                size_t length);
+
+// Starts combining `count` elements of the target with `operands`, each atomically, and in the order of
+// this rank's calls. `offset` counts bytes, and is a multiple of the element's size.
+int ofi_mtl_accumulate(const struct ofi_mtl_window *window,
+                       int32_t target,
+                       size_t offset,
+                       const void *operands,
+                       size_t count,
+                       int element_type,
+                       int op);
+
+// As ofi_mtl_accumulate(), and fills `old` with what the elements were.
+int ofi_mtl_get_accumulate(const struct ofi_mtl_window *window,
+                           int32_t target,
+                           size_t offset,
+                           const void *operands,
+                           void *old,
+                           size_t count,
+                           int element_type,
+                           int op);
+
+// As ofi_mtl_get_accumulate(), for one element.
+int ofi_mtl_fetch_and_op(const struct ofi_mtl_window *window,
+                         int32_t target,
+                         size_t offset,
+                         const void *operand,
+                         void *old,
+                         int element_type,
+                         int op);
+
+// Starts replacing one element by `desired` if it has the bits of `expected`. `old` gets what it was.
+int ofi_mtl_compare_and_swap(const struct ofi_mtl_window *window,
+                             int32_t target,
+                             size_t offset,
+                             const void *expected,
+                             const void *desired,
+                             void *old,
+                             int element_type);
 
 #ifdef __cplusplus
 }  // extern "C"

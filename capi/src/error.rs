@@ -41,6 +41,8 @@ pub const OFI_MTL_ERR_TRANSPORT: c_int = -13;
 pub const OFI_MTL_ERR_CLOSED: c_int = -14;
 /// A bug in the library.
 pub const OFI_MTL_ERR_INTERNAL: c_int = -15;
+/// A call on a window is outside its epoch, or opens one that does not go with one that is open.
+pub const OFI_MTL_ERR_EPOCH: c_int = -16;
 
 /// A failure that has been stored as this thread's last error.
 #[derive(Clone, Copy, Debug)]
@@ -93,6 +95,7 @@ impl From<Error> for Failure {
             ErrorKind::Launcher => OFI_MTL_ERR_LAUNCHER,
             ErrorKind::Transport => OFI_MTL_ERR_TRANSPORT,
             ErrorKind::Closed => OFI_MTL_ERR_CLOSED,
+            ErrorKind::Epoch => OFI_MTL_ERR_EPOCH,
             _ => OFI_MTL_ERR_INTERNAL,
         };
         Self::new(code, &error.to_string(), error.rank())
@@ -135,6 +138,7 @@ pub extern "C" fn ofi_mtl_strerror(code: c_int) -> *const c_char {
         OFI_MTL_ERR_TRANSPORT => c"transport failed",
         OFI_MTL_ERR_CLOSED => c"endpoint closed",
         OFI_MTL_ERR_INTERNAL => c"internal error",
+        OFI_MTL_ERR_EPOCH => c"window call outside its epoch",
         _ => c"unknown code",
     };
     text.as_ptr()

@@ -44,6 +44,10 @@ pub mod probe;
 
 pub mod collective;
 
+pub mod window;
+
+pub mod one_sided;
+
 /// A handle of a default endpoint, or of a thread-safe one.
 #[derive(Debug)]
 enum Either<L, S> {

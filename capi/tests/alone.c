@@ -56,7 +56,7 @@ static void nulls_are_refused(void) {
 }
 
 static void codes_have_descriptions(void) {
-    for (int code = OFI_MTL_ERR_INTERNAL; code <= OFI_MTL_PENDING; code++)
+    for (int code = OFI_MTL_ERR_EPOCH; code <= OFI_MTL_PENDING; code++)
         CHECK(strcmp(ofi_mtl_strerror(code), ofi_mtl_strerror(1000)) != 0);
 }
 
