@@ -256,7 +256,8 @@ typedef struct ofi_mtl_status {
 typedef void (*ofi_mtl_callback)(void *argument, int code, const struct ofi_mtl_status *status);
 
 // The callback of an operation. The caller keeps it in place until the operation's end is reported,
-// and the callback may free it. Operations may share one.
+// and the callback may free it. Operations may share one. On a thread-safe endpoint it may run before
+// the starting call has written `*request`, so keep that out of what the callback reads or frees.
 typedef struct ofi_mtl_completion {
     // What to call.
     ofi_mtl_callback callback;

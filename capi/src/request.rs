@@ -30,7 +30,8 @@ pub type ofi_mtl_callback =
     Option<unsafe extern "C" fn(argument: *mut c_void, code: c_int, status: *const ofi_mtl_status)>;
 
 /// The callback of an operation. The caller keeps it in place until the operation's end is reported,
-/// and the callback may free it. Operations may share one.
+/// and the callback may free it. Operations may share one. On a thread-safe endpoint it may run before
+/// the starting call has written `*request`, so keep that out of what the callback reads or frees.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct ofi_mtl_completion {

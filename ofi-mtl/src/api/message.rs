@@ -108,10 +108,10 @@ impl<M: Mode> Channel<M> {
         mut look: impl FnMut(&mut State, &Group) -> Result<Option<R>>,
     ) -> Result<R> {
         let ready = |state: &mut State| {
-            // A look makes progress, and may take in the message that another thread sleeps for.
-            let held = state.engine.counters.unexpected_messages;
+            // A look makes progress, and may bring about what another thread sleeps for.
+            let before = state.engine.timers.fruitful_passes;
             let found = self.live_group().and_then(|group| look(state, group));
-            state.listeners.note_progress(state.engine.counters.unexpected_messages != held);
+            state.listeners.note_progress(state.engine.timers.fruitful_passes != before);
             found.transpose()
         };
         if self.hears_only_itself(from) {

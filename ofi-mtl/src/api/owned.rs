@@ -171,6 +171,10 @@ impl<T: Pod> Room<T> {
 }
 
 impl<T: Pod> Growable for Room<T> {
+    fn limit(&self) -> usize {
+        self.limit
+    }
+
     fn make_room(&mut self, len: usize) -> Sink {
         let size = size_of::<T>();
         if size == 0 || len > self.limit || self.values.try_reserve_exact(len.div_ceil(size)).is_err() {

@@ -128,6 +128,10 @@ impl List {
     /// Passes over the entries that have succeeded. True at the end, false at a failure.
     #[inline]
     fn settle(&mut self, state: &mut State) -> Option<bool> {
+        // Taking a request erases its notice, which the queue may yet be waited on for.
+        if self.queue.is_some() {
+            state.route_finished();
+        }
         for entry in &mut self.entries[self.settled..] {
             if entry.outcome(state)?.is_err() {
                 return Some(false);

@@ -135,4 +135,6 @@ pub(crate) trait Growable: std::any::Any + Send {
     /// Room for `len` bytes, or for fewer if that is past the owner's limit. A later call replaces
     /// the room. It stays valid while the value lives, wherever its box moves.
     fn make_room(&mut self, len: usize) -> Sink;
+    /// The most bytes that the owner accepts.
+    fn limit(&self) -> usize;
 }

@@ -62,6 +62,8 @@ pub(crate) struct Timers {
     /// absence is not held against it.
     pub(crate) attention: Duration,
     pub(crate) polls: u32,
+    /// The calls of `progress` in which something happened.
+    pub(crate) fruitful_passes: u64,
     /// Sleeps since anything happened.
     naps: u32,
     pub(crate) slept: bool,
@@ -75,6 +77,7 @@ impl Timers {
             attention: Duration::ZERO,
             polls: 0,
             naps: 0,
+            fruitful_passes: 0,
             slept: false,
         }
     }
@@ -105,6 +108,7 @@ impl Engine {
         }
         if worked {
             self.timers.naps = 0;
+            self.timers.fruitful_passes += 1;
         }
         worked
     }
@@ -132,6 +136,7 @@ impl Engine {
             });
         }
         let mut worked = self.poll_everything();
+        self.requests.shrink();
         worked |= self.tend_peers();
         worked | self.tend_rails()
     }

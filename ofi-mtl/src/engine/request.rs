@@ -74,6 +74,8 @@ impl Request {
     }
 }
 
+const KEPT_SLOTS: usize = 1 << 14;
+
 /// Providers never point in here, so the table may move as it grows.
 pub(crate) struct Requests {
     slots: Vec<Request>,
@@ -138,6 +140,20 @@ impl Requests {
     #[inline(never)]
     fn tell_observer(&mut self, id: RequestId) {
         if self[id].observer == Observer::Queue { self.finished.push_back(id) } else { drop(self.remove(id)) }
+    }
+
+    /// Drops the free slots that a burst left at the end, since timers look at every slot.
+    pub(crate) fn shrink(&mut self) {
+        let is_free = |slot: &Request| matches!(slot.work, Work::Free { .. });
+        let used = self.slots.iter().rposition(|slot| !is_free(slot)).map_or(0, |last| last + 1);
+        if self.slots.len() > KEPT_SLOTS.max(2 * used) {
+            self.slots.truncate(used);
+            self.finished.retain(|id| (id.0 as usize) < used);
+            self.free = u32::MAX;
+            for (id, slot) in self.slots.iter_mut().enumerate().rev().filter(|(_, slot)| is_free(slot)) {
+                slot.work = Work::Free { next: std::mem::replace(&mut self.free, id as u32) };
+            }
+        }
     }
 
     pub(crate) fn ids(&self) -> impl Iterator<Item = RequestId> + use<> {

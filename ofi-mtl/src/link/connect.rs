@@ -149,12 +149,12 @@ impl Engine {
         Some(inbox.and_then(|inbox| self.inbox.insert(inbox).own_outlet()).map_err(AttachError::Failed))
     }
 
-    /// Takes a peer's `HELLO`. A peer that cannot be answered can still be heard.
+    /// Takes a peer's `HELLO`. One that cannot be answered is refused, or it would wait for replies.
     pub(crate) fn meet(&mut self, card: Card) -> Option<PeerId> {
         let id = self.learn(card).inspect_err(|error| log!(self.log, Error, "{error}")).ok()?;
         if let Err(error) = self.link(id) {
-            self.peers.mark_linked(id);
-            self.stop_sending(id, error);
+            self.sever(id, error);
+            return None;
         }
         self.peers[id].health.exchanged = true;
         Some(id)

@@ -75,7 +75,8 @@ impl Credits {
     pub(crate) fn new(limit: usize, job_size: u32) -> Self {
         let (limit, peers) = (limit.min(i64::MAX as usize / 2), job_size.max(1) as usize);
         let initial = (limit / 2 / peers).min(*WINDOWS.end());
-        let window = initial.max((limit / 4).min(*WINDOWS.start()));
+        // Credit is never taken back, so every peer's window has to fit the limit at once.
+        let window = initial.max((limit / peers.max(4)).min(*WINDOWS.start()));
         Self {
             free: (limit - initial * peers) as i64,
             initial,

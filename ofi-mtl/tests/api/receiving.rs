@@ -99,3 +99,15 @@ fn endpoints_that_swap_addresses_talk_on_a_channel_of_their_choosing() {
         });
     }
 }
+
+#[test]
+fn a_vec_limit_below_the_eager_limit_admits_what_fits_under_provider_matching() {
+    let job = ofi_mtl::testing::ranks(1).env("FI_PROVIDER", "tcp").env("OFI_MTL_MATCHING", "provider");
+    job.run(|| {
+        let endpoint = ofi_mtl::Endpoint::join()?;
+        let request = endpoint.world().with_vec_limit(1024).irecv_vec::<u8>(0, 1);
+        endpoint.world().send(0, 1, b"fits")?;
+        assert_eq!(request.wait().1, b"fits");
+        Ok(endpoint.close()?)
+    });
+}

@@ -96,3 +96,26 @@ fn a_lost_peer_ends_a_scope_that_is_waiting_for_something_else() {
         });
     }
 }
+
+#[test]
+fn the_end_waits_for_a_late_operation_after_test_any() {
+    on_each_path(2, |world| {
+        let (mut early, mut late) = ([0u8], [0u8]);
+        if world.rank() == 1 {
+            world.recv::<u8>(0, 0, &mut [])?;
+            world.send(0, 1, &[1u8])?;
+            std::thread::sleep(10 * crate::BRIEF);
+            return Ok(world.send(0, 2, &[2u8])?);
+        }
+        world.scope(|s| {
+            s.recv(1, 1, &mut early)?;
+            s.recv(1, 2, &mut late)?;
+            assert!(s.test_any().is_none());
+            world.send::<u8>(1, 0, &[])?;
+            std::thread::sleep(2 * crate::BRIEF);
+            Ok(())
+        })?;
+        assert_eq!((early, late), ([1], [2]));
+        Ok(())
+    });
+}

@@ -30,7 +30,7 @@ impl Engine {
             return Err(Error::new(ErrorKind::Limit, text));
         }
         if let Some(room) = &mut room {
-            sink = room.make_room(self.policy.eager_limit);
+            sink = room.make_room(self.policy.eager_limit.min(room.limit()));
         }
         let id = self.requests.add(peer, Work::Done);
         if room.is_some() {
