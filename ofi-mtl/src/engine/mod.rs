@@ -15,7 +15,7 @@ use tag_layout::Layout;
 
 pub(crate) use group::{Group, Groups, Members};
 pub use peer::{Directory, Path, PeerName, PeerState};
-pub(crate) use peer::{NO_PEER, Peer, PeerId, Peers};
+pub(crate) use peer::{NO_PEER, PeerId, Peers};
 pub(crate) use progress::Token;
 pub use report::{Counters, Limits, Snapshot};
 pub(crate) use request::{MessageId, RequestId, Requests, Work};

@@ -49,7 +49,7 @@ impl Engine {
             kind::RESTART => self.on_restart(peer, word()?.0),
             kind::FIN => self.on_fin(peer, first, second)?,
             kind::HELLO => {
-                drop(self.meet(Card::decode(body).ok().filter(|card| card.name() == self.peers[peer].name)?)?)
+                self.meet(Card::decode(body).ok().filter(|card| card.name() == self.peers[peer].name)?)?;
             }
             kind::CREDIT => self.on_credit(peer, first),
             kind::WANT_CREDIT => self.on_want_credit(peer, first),

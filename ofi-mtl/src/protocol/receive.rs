@@ -173,7 +173,7 @@ impl Engine {
                 self.note_delivery(peer, ticket, payload.len());
                 self.finish(id);
             }
-            None => drop(self.hold_eager(peer, key, ticket, payload, payload.len())),
+            None => _ = self.hold_eager(peer, key, ticket, payload, payload.len()),
         }
         Some(())
     }

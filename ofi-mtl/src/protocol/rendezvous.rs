@@ -127,7 +127,7 @@ impl Engine {
             Some((id, sink)) => self.begin_pull(id, sink, ticket, keys),
             None => {
                 let keys = keys.filter(|_| self.unexpected.messages.len() < MAX_KEPT_KEYS);
-                drop(self.hold(key, Message { peer, ticket: Some(ticket), len, body: Body::Offered(keys) }))
+                self.hold(key, Message { peer, ticket: Some(ticket), len, body: Body::Offered(keys) });
             }
         }
         Some(())

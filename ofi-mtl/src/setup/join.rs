@@ -95,6 +95,7 @@ pub(crate) fn join(config: &Config, deadline: Instant) -> Result<Engine> {
             }
             Verdict::Go => {
                 if let Some(launcher) = launcher {
+                    log!(engine.log, Debug, "joined a job of {job_size} through {}", launcher.name());
                     engine.set_directory(Box::new(LauncherDirectory { launcher, key }));
                 }
                 log!(engine.log, Info, "{}", engine.setup());

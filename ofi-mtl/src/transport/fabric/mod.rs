@@ -37,7 +37,6 @@ pub(crate) struct Want<'a> {
 pub(crate) struct Opened {
     pub(crate) rail: Box<dyn Rail>,
     pub(crate) provider: String,
-    pub(crate) domain: String,
     pub(crate) ip: Option<IpAddr>,
     /// Whether provider matching is the default.
     pub(crate) matches_well: bool,
@@ -70,7 +69,6 @@ pub(crate) fn open(want: &Want) -> Result<Opened> {
         matches_well: site.quirks().matches_well,
         needs_source_in_tag: site.quirks().needs_source_in_tag,
         provider: site.provider,
-        domain: site.domain,
         ip: site.ip,
         reason,
     })
