@@ -148,7 +148,7 @@ impl Job {
             (ErrorKind::Unreachable, Some(peer)) => self.may_be_unreachable(rank, peer),
             // The provider's own word for a sender that ended in mid-message.
             (ErrorKind::Transport, _) if self.scenario.family.is_some() && peer.is_none() => {
-                self.ranks.iter().any(|rank| rank.killed)
+                (0..self.ranks.len()).any(|from| self.may_lose(from, rank))
             }
             _ => false,
         };

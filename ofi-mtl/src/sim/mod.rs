@@ -3,14 +3,19 @@
 //! A seed draws a [`scenario`]. [`run`] drives a [`job`] of engines through it with a [`Workload`],
 //! over the [`rail`] and the [`watch`] of a simulated [`world`].
 
+mod allocator;
 mod audit;
+mod fuzz;
+mod hazards;
 mod job;
 mod memory;
 mod model;
 mod network;
 mod rail;
 mod run;
+mod scale;
 mod scenario;
+mod script;
 mod tagged;
 mod watch;
 mod window_records;

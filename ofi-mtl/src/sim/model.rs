@@ -112,7 +112,8 @@ impl Receive {
         match error.kind() {
             ErrorKind::Cancelled => assert!(buffer.iter().all(|&byte| byte == BLANK), "{self:?} was written"),
             ErrorKind::PeerClosed => {
-                let missed = left.find(|message| self.pattern.accepts(message));
+                // A rank does not count itself among those who may still send.
+                let missed = left.find(|message| message.from != message.to && self.pattern.accepts(message));
                 assert!(missed.is_none(), "{self:?} failed, although its sender left {missed:?}");
             }
             _ => {}

@@ -6,11 +6,16 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::scenario::{DeadEnd, Time};
+use super::scenario::{DeadEnd, MS, Time};
 use super::world::{World, trace};
 use crate::buffer::{Sink, Source};
 use crate::transport::rail::{Completion, Filter, Outcome, RemoteKey, Tagged};
 use crate::{Error, ErrorKind};
+
+/// How long a provider may keep quiet about an operation that has ended.
+const LATEST_COMPLETION: Time = 200 * MS;
+/// How long a provider that matches waits for the rest of a message.
+const CONNECTION_TIMEOUT: Time = 8000 * MS;
 
 /// An endpoint's address. A reopened rail gets a new one.
 pub(super) type PortId = usize;
@@ -155,7 +160,11 @@ impl World {
         let (now, soon, port) = (self.now(), self.soon(), &mut self.ports[port]);
         if let Some(held) = port.find(id).filter(|held| held.ended.is_none()) {
             // The engine waits for a peek while the clock stands still.
-            let at = if matches!(held.task, Task::Peek | Task::Serve(..)) { now } else { soon };
+            let at = if matches!(held.task, Task::Peek | Task::Serve(..)) {
+                now
+            } else {
+                soon.min(now + LATEST_COMPLETION)
+            };
             held.ended = Some((at, outcome));
             port.due = port.due.min(at);
         }
@@ -222,7 +231,15 @@ impl World {
                 return Time::MAX;
             };
             if let Some(cut) = self.cut(self.ports[first.from].rank, port.rank, port.rail) {
-                return cut.during.end;
+                let (filling, timeout) = (connection.filling, cut.during.start + CONNECTION_TIMEOUT);
+                let Some(id) = filling.filter(|_| self.scenario.family.is_some()) else {
+                    return cut.during.end;
+                };
+                if self.now() < timeout {
+                    return timeout.min(cut.during.end);
+                }
+                self.end(to, id, Outcome::Failed(fault()));
+                return Time::MAX;
             }
             if first.due > self.now() {
                 return first.due;

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::network::{Cargo, PortId, Task, fault};
-use super::scenario::DeadEnd;
-use super::world::{Shared, World, trace};
+use super::network::{Cargo, Held, Port, PortId, Task, fault};
+use super::scenario::{DeadEnd, pick};
+use super::world::{Lie, Shared, World, trace};
 use crate::Result;
 use crate::buffer::{Sink, Source};
 use crate::transport::rail::{
@@ -33,12 +33,19 @@ impl World {
         if self.strikes(self.scenario.weather.busy) { Err(Refusal::Busy) } else { Ok(()) }
     }
 
+    fn admit_message(&mut self, port: PortId, route: Route) -> Result<PortId, Refusal> {
+        if self.congested == Some(self.ports[port].rank) {
+            Err(Refusal::Busy)
+        } else {
+            self.admit_towards(port, route)
+        }
+    }
+
     fn admit_towards(&mut self, port: PortId, route: Route) -> Result<PortId, Refusal> {
         self.admit(port)?;
         let to = route.0 as PortId;
-        let under_way = |held: &&super::network::Held| {
-            held.remote == Some(to) && matches!(held.task, Task::Send(..) | Task::Read(_))
-        };
+        let under_way =
+            |held: &&Held| held.remote == Some(to) && matches!(held.task, Task::Send(..) | Task::Read(_));
         let dead_end = self.scenario.dead_end;
         match dead_end {
             DeadEnd::StaysBusy if self.ports[to].closed => Err(Refusal::Busy),
@@ -52,6 +59,13 @@ impl World {
         }
     }
 
+    fn lie(&mut self, port: PortId) -> Option<Lie> {
+        let Port { rank, rail, .. } = self.ports[port];
+        let staged = self.liars.iter().find(|liar| (liar.0, liar.1) == (rank, rail)).map(|liar| liar.2);
+        let lies = [Lie::DropsAndSucceeds, Lie::DeliversAndFails, Lie::DropsAndFails];
+        staged.or_else(|| self.strikes(self.scenario.weather.lie).then(|| pick(&mut self.rng, &lies)))
+    }
+
     fn post_message(&mut self, from: PortId, label: Label, bytes: Arc<[u8]>, mut operation: Option<u64>) {
         let (limits, weather, to) = (self.scenario.limits, self.scenario.weather, label.to.0 as PortId);
         assert!(bytes.len() <= limits.max_msg_size, "a message of {} bytes is too long", bytes.len());
@@ -60,11 +74,11 @@ impl World {
         let data =
             label.data.unwrap_or_else(|| self.rng.u64(..)) & u64::MAX >> (64 - 8 * limits.cq_data_bytes);
         let (mut copies, mut early) = (1, None);
-        if self.strikes(weather.lie) {
-            let (path, delivered, outcome) = match self.rng.u32(..3) {
-                0 => ("dropped but reported as sent", 0, Outcome::Done),
-                1 => ("delivered but reported as failed", 1, Outcome::Failed(fault())),
-                _ => ("dropped and reported as failed", 0, Outcome::Cancelled),
+        if let Some(lie) = self.lie(from) {
+            let (path, delivered, outcome) = match lie {
+                Lie::DropsAndSucceeds => ("dropped but reported as sent", 0, Outcome::Done),
+                Lie::DeliversAndFails => ("delivered but reported as failed", 1, Outcome::Failed(fault())),
+                Lie::DropsAndFails => ("dropped and reported as failed", 0, Outcome::Cancelled),
             };
             self.count(path, 1);
             (copies, early) = (delivered, Some(outcome));
@@ -135,14 +149,14 @@ impl Rail for SimRail {
     fn inject(&mut self, label: Label, bytes: &[u8]) -> Result<(), Refusal> {
         let mut world = self.world.lock();
         assert!(bytes.len() <= world.scenario.limits.inject_size, "{} bytes cannot be injected", bytes.len());
-        world.admit_towards(self.port, label.to)?;
+        world.admit_message(self.port, label.to)?;
         world.post_message(self.port, label, bytes.into(), None);
         Ok(())
     }
 
     fn send(&mut self, label: Label, source: Source, token: u64) -> Result<Operation, Refusal> {
         let mut world = self.world.lock();
-        let to = world.admit_towards(self.port, label.to)?;
+        let to = world.admit_message(self.port, label.to)?;
         let bytes: Arc<[u8]> = source.bytes().into();
         let id = world.hold(self.port, Task::Send(source, bytes.clone()), Some(token), Some(to));
         world.post_message(self.port, label, bytes, Some(id));

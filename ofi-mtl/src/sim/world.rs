@@ -33,6 +33,14 @@ pub(super) struct Cut {
     pub(super) during: std::ops::Range<Time>,
 }
 
+/// What a rail does with a message, with no sign from the watch.
+#[derive(Clone, Copy)]
+pub(super) enum Lie {
+    DropsAndSucceeds,
+    DeliversAndFails,
+    DropsAndFails,
+}
+
 pub(super) struct World {
     pub(super) scenario: Scenario,
     pub(super) layout: Layout,
@@ -41,6 +49,9 @@ pub(super) struct World {
     pub(super) hosts: Vec<Host>,
     pub(super) ports: Vec<Port>,
     pub(super) cuts: Vec<Cut>,
+    /// For staged tests: the rank whose send queue is full, and the ranks' rails that always lie.
+    pub(super) congested: Option<usize>,
+    pub(super) liars: Vec<(usize, usize, Lie)>,
     pub(super) loans: Vec<Loan>,
     pub(super) tally: Tally,
     pub(super) tracing: bool,
@@ -61,6 +72,8 @@ impl Shared {
             clock,
             ports: Vec::new(),
             cuts: Vec::new(),
+            congested: None,
+            liars: Vec::new(),
             loans: Vec::new(),
             tally: Tally::new(),
             tracing,
