@@ -33,6 +33,14 @@ lint:
 	scripts/setup lint
 	scripts/lint
 
+# A million seeds of each simulated workload, or those in SEEDS: `make simulate SEEDS=0..5000`.
+.PHONY: simulate
+simulate:
+	OFI_MTL_TEST_SEEDS=$(or $(SEEDS),0..1000000) cargo test --locked -p ofi-mtl --lib \
+		--config profile.dev.package.ofi-mtl.opt-level=3 \
+		--config profile.dev.package.ofi-mtl.debug-assertions=false \
+		survive_faults -- --nocapture
+
 # Starts a private Slurm cluster, so it is not part of `test`.
 test-slurm:
 	scripts/setup slurm

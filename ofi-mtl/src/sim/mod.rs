@@ -72,6 +72,9 @@ fn simulate<W: Workload>(fixed: Range<u64>, rare_paths: &[&str]) {
                 failed.push(seed);
             }
         }
+        if (seed + 1) % 50_000 == 0 {
+            eprintln!("{} of the seeds {}..{} have failed", failed.len(), seeds.start, seed + 1);
+        }
         if failed.len() == MAX_FAILURES {
             break;
         }

@@ -170,7 +170,7 @@ pub(super) fn input() -> impl Strategy<Value = Input> {
         1 => record().prop_map(Input::NewRing),
         4 => frame().prop_map(Input::Frame),
         2 => tagged.prop_map(|(receive, noise, ticket, len)| Input::Tagged { receive, noise, ticket, len }),
-        1 => notice.prop_map(|(rails, cut_off, damage)| Input::Notice(damage.apply(encode(&Notice { rails, cut_off })))),
+        1 => notice.prop_map(|(rails, cut_off, damage)| Input::Notice(damage.apply(encode(&Notice { rails, cut_off, closed: false })))),
         1 => forgery().prop_map(Input::Address),
         3 => Just(Input::Behave),
     ]

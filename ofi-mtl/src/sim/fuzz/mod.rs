@@ -269,7 +269,7 @@ proptest! {
                 let _ = borsh::from_slice::<Notice>(&bytes[start..]);
             }
         });
-        // The decoder reads a long list in steps of this size.
-        prop_assert!(usage.largest <= 1 << 20, "{usage:?}");
+        // The decoder reserves this much for a list before it reads it.
+        prop_assert!(usage.largest <= 4096, "{usage:?}");
     }
 }
