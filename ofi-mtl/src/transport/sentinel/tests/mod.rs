@@ -1,5 +1,6 @@
 mod connections;
 mod networks;
+mod parsing;
 mod processes;
 
 use std::net::Ipv4Addr;
