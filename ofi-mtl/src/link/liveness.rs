@@ -42,8 +42,8 @@ pub(crate) struct Health {
     /// Why nothing more will come from it.
     pub(crate) silence: Option<Error>,
     severed: bool,
-    /// It was severed for what it sent, so the rails to it still work.
-    pub(crate) offended: bool,
+    /// It was severed for what it said, so the network between the two still works.
+    pub(crate) quarrelled: bool,
     pub(crate) told_closing: bool,
     pub(crate) told_goodbye: bool,
 }
@@ -65,9 +65,9 @@ impl Health {
         self.severed && self.vanished.is_none()
     }
 
-    /// A buffer that the provider keeps for an offender is free once that has ended.
+    /// A buffer that the provider keeps for a peer after a quarrel is free once that has ended.
     fn is_worth_watching(&self) -> bool {
-        !self.severed || self.offended && self.vanished.is_none()
+        !self.severed || self.quarrelled && self.vanished.is_none()
     }
 
     /// An operation was accepted, so earlier refusals were passing ones.
@@ -119,8 +119,12 @@ impl Engine {
         let text = format!(
             "{name} sent a malformed record and is no longer listened to; look for memory corruption in that rank"
         );
-        self.peers[peer].health.offended |= !self.peers[peer].health.severed;
-        self.sever(peer, Error::new(ErrorKind::Protocol, text).with_rank(name.rank));
+        self.quarrel(peer, Error::new(ErrorKind::Protocol, text).with_rank(name.rank));
+    }
+
+    fn quarrel(&mut self, peer: PeerId, error: Error) {
+        self.peers[peer].health.quarrelled |= !self.peers[peer].health.severed;
+        self.sever(peer, error);
     }
 
     /// The timers of liveness. On a healthy rail they make no system call.
@@ -274,7 +278,7 @@ impl Engine {
                     self.rails_moved(peer, rails);
                     if cut_off.contains(&[self.name.job, self.name.rank]) {
                         let why = "it has given up on its link to this rank; see its errors for the cause";
-                        self.sever(peer, unreachable(self.peers[peer].name, why));
+                        self.quarrel(peer, unreachable(self.peers[peer].name, why));
                     }
                 }
             }

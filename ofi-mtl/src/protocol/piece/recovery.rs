@@ -13,6 +13,9 @@ use crate::{Error, ErrorKind};
 /// with each attempt, in case the network is merely slow.
 const PATIENCE: Duration = Duration::from_millis(250);
 
+/// Nothing tells when a read has been served. On a rail that works and is spared, it is by this time.
+const LAST_READS: Duration = Duration::from_secs(1);
+
 impl Piece {
     fn patience(&self) -> Duration {
         PATIENCE * (1 << self.attempts.min(8))
@@ -109,6 +112,7 @@ impl Engine {
             self.outgoing(send).pieces += 1;
             self.pieces.insert(Piece {
                 given_up: true,
+                due: (!self.fabric.is_redundant()).then_some(self.timers.attention + LAST_READS),
                 ..Piece::new(send, self.requests[send].peer, Role::Served, rail, 0, 0)
             });
             self.close_rail_for(self.requests[send].peer, rail);
@@ -164,10 +168,10 @@ impl Engine {
     pub(crate) fn tend_pieces(&mut self) -> bool {
         let now = self.timers.attention;
         let mut worked = false;
-        // Nobody is left to read.
-        for index in
-            self.pieces_where(|piece| piece.role == Role::Served && self.peers[piece.peer].health.is_gone())
-        {
+        let is_over = |piece: &Piece| {
+            piece.due.is_some_and(|due| due <= now) || self.peers[piece.peer].health.is_gone()
+        };
+        for index in self.pieces_where(|piece| piece.role == Role::Served && is_over(piece)) {
             self.remove_piece(index, 0);
             worked = true;
         }
@@ -199,12 +203,12 @@ impl Engine {
         false
     }
 
-    /// The only rail is spared for an offender: the transfer ends when that polls, or when it is gone.
+    /// The only rail is spared after a quarrel: the transfer ends when the peer polls, or is gone.
     fn close_rail_for(&mut self, peer: PeerId, rail: usize) {
-        let (name, offended) = (self.peers[peer].name, self.peers[peer].health.offended);
+        let (name, quarrelled) = (self.peers[peer].name, self.peers[peer].health.quarrelled);
         if self.fabric.is_redundant() {
             self.reopen_soon(rail);
-        } else if !offended {
+        } else if !quarrelled {
             let text = format!(
                 "the link to {name} failed in the middle of a transfer, and the only rail had to be closed to free its buffer; check the network, or add a rail with OFI_MTL_RAILS"
             );
