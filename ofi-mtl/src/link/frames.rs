@@ -303,8 +303,9 @@ impl Engine {
         while let Some(records) = self.next_early(peer) {
             self.consume(peer, &records);
         }
-        let frames = self.frames(peer);
-        if frames.expected - frames.reported >= WINDOW as u64 / 4 && self.fabric.is_redundant() {
+        // A peer that is closing waits until its last frame is acknowledged, and credit may follow its goodbye.
+        let (leaving, frames) = (self.peers[peer].health.silence.is_some(), self.frames(peer));
+        if leaving || frames.expected - frames.reported >= WINDOW as u64 / 4 && self.fabric.is_redundant() {
             self.request_report(peer);
         }
         Some(())

@@ -317,7 +317,9 @@ impl Engine {
         let (peer, now, attention) = (&self.peers[id], self.timers.now, self.timers.attention);
         // A peer has no paths while its HELLO is late.
         let on_fabric = peer.frames.as_ref().is_some_and(|frames| !frames.paths.is_empty());
-        let no_rail = on_fabric && self.healthy_rail(id, 0).is_none();
+        // A rail that is about to be reopened says nothing of the peer.
+        let reopening = self.fabric.rails.iter().any(|rail| rail.reopen_at == Some(Duration::ZERO));
+        let no_rail = on_fabric && !reopening && self.healthy_rail(id, 0).is_none();
         let health = &mut self.peers[id].health;
         // Rails that only give errors seem healthy between one replay and the next.
         health.outage.take_if(|(_, latest)| health.heard || attention > *latest + 2 * *OVERDUE.end());
