@@ -65,6 +65,7 @@ pub(super) fn forgery() -> impl Strategy<Value = Forgery> {
                 name: [0; 2],
                 key,
                 matcher: Matcher::Host,
+                common_eager_limit: 0,
                 credit,
                 max_msg_size,
                 rails,
