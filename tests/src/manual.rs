@@ -11,4 +11,5 @@ pages! {
     readme: "README.md",
     crate_readme: "ofi-mtl/README.md",
     rust: "docs/rust.md",
+    windows: "docs/windows.md",
 }
