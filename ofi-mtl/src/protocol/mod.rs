@@ -55,7 +55,7 @@ impl Engine {
             kind::WANT_CREDIT => self.on_want_credit(peer, first),
             kind::CLOSING => self.on_closing(peer),
             kind::GOODBYE => self.on_goodbye(peer),
-            kind::WINDOW_REQUEST..=kind::WINDOW_LEFT => self.on_window_record(peer, header, body)?,
+            kind::WINDOW_REQUEST..=kind::WINDOW_TAKEN => self.on_window_record(peer, header, body)?,
             _ => return None,
         }
         Some(())

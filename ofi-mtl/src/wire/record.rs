@@ -53,6 +53,8 @@ pub(crate) mod kind {
     pub(crate) const WINDOW_POST: u8 = 35;
     /// Window, rank; a `window::Fault`. The sender takes no more part.
     pub(crate) const WINDOW_LEFT: u8 = 36;
+    /// Window, rank; as a `u64`, how many more bytes of answers the sender has taken.
+    pub(crate) const WINDOW_TAKEN: u8 = 37;
 }
 
 pub(crate) const HEADER_BYTES: usize = 16;

@@ -69,8 +69,8 @@ impl Request {
 pub(crate) const OVERHEAD: usize = 64;
 /// An origin sends this much before it knows that the target need not hold it back.
 pub(crate) const EARLY_LIMIT: usize = 16 << 10;
-/// An origin sends this much that no answer has confirmed, so that it cannot flood the provider of a
-/// slower target.
+/// Each end of a lane sends this much that the other has not confirmed. Providers would take far more,
+/// and keep a copy of it.
 pub(crate) const FLIGHT_LIMIT: usize = 1 << 20;
 /// An origin waits for answers that cost this much at most.
 pub(crate) const ANSWER_LIMIT: usize = 512 << 10;

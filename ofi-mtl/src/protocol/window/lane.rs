@@ -32,7 +32,15 @@ impl Engine {
             kind::WINDOW_LEFT => self.lose_member(id, rank, &explain("a window failed", split(body)?.0)),
             _ if member.memory.is_some() => return None,
             kind::WINDOW_REQUEST => self.on_window_request((id, rank), stamp, body)?,
-            kind::WINDOW_ANSWER => member.outbound.take_answer(body)?,
+            kind::WINDOW_ANSWER => {
+                member.outbound.take_answer(body)?;
+                if let Some(bytes) = member.outbound.bytes_to_confirm() {
+                    self.tell_member(id, rank, kind::WINDOW_TAKEN, &bytes.to_le_bytes());
+                }
+            }
+            kind::WINDOW_TAKEN => {
+                member.inbound.in_flight = member.inbound.in_flight.checked_sub(split(body)?.0)?
+            }
             kind::WINDOW_REFUSAL => member.outbound.take_refusal(split(body)?.0)?,
             kind::WINDOW_POST => member.posts.heard += 1,
             _ => return None,

@@ -39,6 +39,8 @@ pub(super) struct Outbound {
     queue: VecDeque<Queued>,
     awaited: VecDeque<Awaited>,
     answer_costs: usize,
+    /// Bytes of answers that the target has not been told were taken.
+    taken: u64,
     /// The cost of all the requests that were written, and of those that answers have confirmed.
     written: u64,
     confirmed: u64,
@@ -83,9 +85,14 @@ impl Outbound {
     pub(super) fn take_answer(&mut self, bytes: &[u8]) -> Option<()> {
         let awaited = self.awaited.front_mut()?;
         awaited.left = awaited.left.checked_sub(bytes.len())?;
+        self.taken += bytes.len() as u64;
         awaited.sink.fill(bytes);
         awaited.sink = awaited.sink.part(bytes.len(), usize::MAX);
         if awaited.left == 0 { self.answered() } else { Some(()) }
+    }
+
+    pub(super) fn bytes_to_confirm(&mut self) -> Option<u64> {
+        (self.taken >= FLIGHT_LIMIT as u64 / 4).then(|| std::mem::take(&mut self.taken))
     }
 
     /// A refusal stands in for a whole answer.

@@ -12,7 +12,7 @@ use crate::buffer::{Block, Sink, Source};
 use crate::engine::Engine;
 use crate::wire::record::kind;
 use crate::wire::split;
-use crate::wire::window::{ANSWER_LIMIT, EARLY_LIMIT, Fault, OVERHEAD, Request, verb};
+use crate::wire::window::{ANSWER_LIMIT, EARLY_LIMIT, FLIGHT_LIMIT, Fault, OVERHEAD, Request, verb};
 
 /// A request that has been checked. One with no action synchronises.
 #[derive(Clone, Copy)]
@@ -43,6 +43,8 @@ pub(super) struct Inbound {
     /// The completion counter: the origin's operations that have not left the window.
     owed: VecDeque<Owed>,
     answer_costs: usize,
+    /// Bytes of answers that the origin has not said it has taken.
+    pub(super) in_flight: u64,
     /// The origin's place in the queue for this rank's lock.
     ticket: Option<Ticket>,
     /// The lock cannot be had, so nothing is applied until the origin unlocks.
@@ -184,7 +186,8 @@ impl Engine {
         let (longest, mut moved) = (self.piece_size(lane), false);
         loop {
             let window = &self.windows[lane.0];
-            let Some(owed) = window.members[lane.1].inbound.owed.front() else { return moved };
+            let Inbound { owed, in_flight, .. } = &window.members[lane.1].inbound;
+            let Some(owed) = owed.front().filter(|_| *in_flight < FLIGHT_LIMIT as u64) else { return moved };
             let (bytes, refusal) = match owed.answer {
                 Answer::Window(offset) => (window.memory(window.rank).source(offset, owed.len), None),
                 Answer::Copy(ref old) => (old.source(), None),
@@ -197,6 +200,7 @@ impl Engine {
             }
             moved = true;
             let inbound = &mut self.lane(lane).inbound;
+            inbound.in_flight += piece.len() as u64;
             if let Some(owed) = inbound.owed.front_mut() {
                 owed.sent += piece.len();
                 if owed.sent == bytes.len() {
