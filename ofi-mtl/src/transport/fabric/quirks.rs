@@ -170,6 +170,8 @@ pub(super) static TABLE: [Quirks; 14] = [
             ("FI_OFI_RXM_ENABLE_DYN_RBUF", "0"),
             // Over tcp it would keep 4,096 buffers of 16 KiB posted.
             ("FI_OFI_RXM_MSG_RX_SIZE", "128"),
+            // Otherwise closing a connection can repost a buffer to the endpoint that it has just freed.
+            ("FI_OFI_RXM_USE_SRX", "1"),
         ],
         // A claim takes only the first segment of a segmented message, and peeks find the others.
         cures_before: &[((2, 0), ("FI_OFI_RXM_SAR_LIMIT", "0"))],
