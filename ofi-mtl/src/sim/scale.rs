@@ -12,6 +12,7 @@ use crate::engine::SendMode;
 /// What the average rank took.
 #[derive(Debug)]
 struct Cost {
+    #[expect(dead_code, reason = "it is printed, and too noisy to assert on")]
     start_time: Duration,
     /// These two include the simulated provider's.
     start_allocations: usize,
