@@ -207,8 +207,9 @@ pub unsafe extern "C" fn ofi_mtl_compare_and_swap(
             (array(desired.cast::<u8>(), size, "desired")?, array(old.cast::<u8>(), size, "old")?);
         let bits = u64::from_le_bytes(bits);
         // SAFETY: the caller's promise.
-        Ok(
-            on_window!(window => unsafe { window.compare_and_swap(target, offset, element, bits, desired, old) })?,
-        )
+        unsafe {
+            on_window!(window => window.compare_and_swap(target, offset, element, bits, desired, old))
+        }?;
+        Ok(())
     })
 }
