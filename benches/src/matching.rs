@@ -34,7 +34,7 @@ fn named(depth: i32, turn: u64) -> i32 {
 }
 
 fn source(world: &Channel, tag: i32, turn: u64) -> Option<usize> {
-    ((tag as u64 + turn) % 2 == 0).then_some(world.rank())
+    ((tag as u64 + turn).is_multiple_of(2)).then_some(world.rank())
 }
 
 /// The tags in the order in which they are matched.

@@ -42,7 +42,7 @@ pub(crate) fn main(workload: Workload, messages: usize) -> Result {
         Workload::DeepPosted => (|ends| ends.posted(DEPTH, |at| at as i32, (0..DEPTH).rev()), DEPTH),
         Workload::DeepUnexpected => (Ends::deep_unexpected, DEPTH),
     };
-    if messages % per_step != 0 {
+    if !messages.is_multiple_of(per_step) {
         return Err(format!("this workload takes a multiple of {per_step} messages").into());
     }
     let mut ends = Ends::open()?;

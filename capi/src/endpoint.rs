@@ -76,9 +76,12 @@ pub struct ofi_mtl_limits {
 
 /// The settings, and whether the endpoint is to be thread-safe.
 unsafe fn settings(options: *const ofi_mtl_options) -> Result<(Config, bool)> {
-    // SAFETY: the caller's promise, and the structure is only numbers.
-    let options =
-        if options.is_null() { Default::default() } else { unsafe { read_sized(options, "options")? } };
+    let options = if options.is_null() {
+        Default::default()
+    } else {
+        // SAFETY: the caller's promise, and the structure is only numbers.
+        unsafe { read_sized(options, "options")? }
+    };
     if options.flags & !OFI_MTL_THREAD_SAFE != 0 {
         let flags = options.flags;
         return Err(Failure::invalid(format_args!(

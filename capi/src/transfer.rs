@@ -65,8 +65,9 @@ unsafe fn send(
     let (to, tag) = (arguments::rank(destination)?, arguments::tag(tag)?);
     either!(&required(channel, "channel")?.inner, inner => {
         // SAFETY: the caller's promise.
-        Ok(unsafe { raw::send(inner, to, tag, data.cast(), length, mode)? })
-    })
+        unsafe { raw::send(inner, to, tag, data.cast(), length, mode)? }
+    });
+    Ok(())
 }
 
 #[inline(always)]

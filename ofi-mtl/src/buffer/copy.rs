@@ -92,7 +92,7 @@ impl Publisher {
     fn choose(&self) -> bool {
         let copies = self.copies.replace(self.copies.get().wrapping_add(1));
         let [cached, bypassing] = [self.cost[0].get(), self.cost[1].get()];
-        if bypassing > 0 && cached > 2 * bypassing { copies % 64 != 0 } else { copies % 256 == 255 }
+        if bypassing > 0 && cached > 2 * bypassing { !copies.is_multiple_of(64) } else { copies % 256 == 255 }
     }
 
     /// An interrupt or a page fault makes one copy slow, so the cost rises slowly and falls fast.

@@ -123,7 +123,7 @@ impl Engine {
         if !self.posted.is_empty() || !self.busy.is_empty() || self.fabric.poll_mask == 0 {
             return None;
         }
-        if self.counters.messages_received % DIRECT_RUN == 0 {
+        if self.counters.messages_received.is_multiple_of(DIRECT_RUN) {
             self.progress();
             return None;
         }
