@@ -234,7 +234,8 @@ impl<'env, M: Mode> Epoch<'_, 'env, M> {
     ///     value[0] = value[0].cos();
     ///     epoch.scope(|s| s.put(0, 0, &value))
     /// })?;
-    /// # window.free()
+    /// # window.free()?;
+    /// # Ok::<(), ofi_mtl::Error>(())
     /// ```
     #[doc(alias = "flush_local")]
     #[inline]

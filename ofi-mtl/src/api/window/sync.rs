@@ -37,7 +37,8 @@ impl<M: Mode> Window<M> {
     ///     fences.epoch(|epoch| epoch.put(right, offset, &value))?;
     ///     fences.read(offset, &mut value)?;
     /// }
-    /// # window.free()
+    /// # window.free()?;
+    /// # Ok::<(), ofi_mtl::Error>(())
     /// ```
     ///
     /// No other epoch can be opened meanwhile:
@@ -65,7 +66,8 @@ impl<M: Mode> Window<M> {
     /// let exposure = window.post(&[left])?;
     /// window.start(&[right], |epoch| epoch.put(right, 0, &[7u64]))?;
     /// exposure.wait()?;
-    /// # window.free()
+    /// # window.free()?;
+    /// # Ok::<(), ofi_mtl::Error>(())
     /// ```
     pub fn post(&self, origins: &[usize]) -> Result<Exposure<'_, M>> {
         self.raw.post(origins, false).map(|()| Exposure { raw: Some(&self.raw) })
