@@ -11,6 +11,8 @@ use crate::{Error, ErrorKind};
 const TICK: Duration = Duration::from_millis(50);
 /// Failover has to fit several steps into a second.
 const TICK_WITH_RAILS: Duration = Duration::from_millis(20);
+/// A program that makes progress this often counts as present.
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 const SHORTEST_NAP: Duration = Duration::from_micros(100);
 /// Between polls of a provider that cannot wake a sleeper.
 const PROVIDER_NAP: Duration = Duration::from_millis(1);
@@ -61,6 +63,8 @@ pub(crate) struct Timers {
     /// Time spent making progress. Time-outs on a transport count this, so that the program's own
     /// absence is not held against it.
     pub(crate) attention: Duration,
+    /// Time in which the program was away for long. A rail may have healed unseen then.
+    pub(crate) absence: Duration,
     pub(crate) polls: u32,
     /// The calls of `progress` in which something happened.
     pub(crate) fruitful_passes: u64,
@@ -75,6 +79,7 @@ impl Timers {
             now,
             next_tick: now + TICK_WITH_RAILS,
             attention: Duration::ZERO,
+            absence: Duration::ZERO,
             polls: 0,
             naps: 0,
             fruitful_passes: 0,
@@ -127,6 +132,7 @@ impl Engine {
         }
         let interval = if self.fabric.is_redundant() { TICK_WITH_RAILS } else { TICK };
         self.timers.attention += now.saturating_sub(self.timers.now).min(2 * interval);
+        self.timers.absence += now.saturating_sub(self.timers.now + LONGEST_PAUSE);
         (self.timers.now, self.timers.next_tick) = (now, now + interval);
         if let Some(inbox) = &mut self.inbox {
             inbox.cool(|writer| {

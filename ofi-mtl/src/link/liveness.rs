@@ -314,7 +314,8 @@ impl Engine {
 
     /// For how long no rail has reached this peer, if none does now.
     fn outage(&mut self, id: PeerId) -> Option<Duration> {
-        let (peer, now, attention) = (&self.peers[id], self.timers.now, self.timers.attention);
+        let (peer, now, attention) =
+            (&self.peers[id], self.timers.now - self.timers.absence, self.timers.attention);
         // A peer has no paths while its HELLO is late.
         let on_fabric = peer.frames.as_ref().is_some_and(|frames| !frames.paths.is_empty());
         // A rail that is about to be reopened says nothing of the peer.
