@@ -12,7 +12,7 @@ use crate::wire::split;
 use crate::{Result, Status};
 
 /// How often a blocking receive looks at the rings before it is posted: a few microseconds.
-const LOOKS: usize = 2000;
+const LOOKS: usize = 200;
 /// One blocking receive in this many makes full progress, so that nothing else starves.
 const DIRECT_RUN: u64 = 256;
 
@@ -141,7 +141,12 @@ impl Engine {
             if looks == 0 || inbox.bell_rang() {
                 return None;
             }
-            index = if index + 1 == inbox.hot.len() { 0 } else { index + 1 };
+            index += 1;
+            if index == inbox.hot.len() {
+                index = 0;
+                // Without a pause, the next look takes the line away while the writer is filling it.
+                std::hint::spin_loop();
+            }
         };
         let (ticket, payload) = match header.kind() {
             kind::EAGER => (None, body.bytes()),
@@ -153,6 +158,9 @@ impl Engine {
         let message = Key::of(header);
         if !key.accepts(message) || peer == UNKNOWN_WRITER || payload.len() > sink.len() {
             return None;
+        }
+        if let Some(outlet) = &self.peers[peer].outlet {
+            outlet.expect_reply(payload.len());
         }
         self.charge(peer, payload.len())?;
         sink.fill(payload);

@@ -101,6 +101,12 @@ impl Outlet {
         }
     }
 
+    /// A message that a rank waited for is usually answered, with one of about its size.
+    #[inline(always)]
+    pub(crate) fn expect_reply(&self, len: usize) {
+        self.writer.prepare(len);
+    }
+
     pub(crate) fn ending(&self) -> Option<Ending> {
         match self.door.ending.load(Acquire) {
             0 => None,

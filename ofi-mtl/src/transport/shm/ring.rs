@@ -16,6 +16,7 @@ const LINE: u64 = 64;
 /// A writer takes a line this early, or a burst would wait for each in turn. Any earlier, and the
 /// reader's own prefetching takes it back.
 const AHEAD: u64 = 3 * LINE;
+const PREPARED_LINES: u64 = 34;
 /// The part of a body that shares the header's line.
 const FIRST_LINE: usize = LINE as usize - HEADER_BYTES;
 
@@ -65,6 +66,17 @@ pub(crate) struct Writer<M> {
 impl<M: Memory> Writer<M> {
     pub(crate) fn new(memory: M) -> Self {
         Self { position: 0, limit: memory.size(), memory }
+    }
+
+    /// Starts taking the next record's lines from the reader, while the caller has other work.
+    #[inline(always)]
+    pub(crate) fn prepare(&self, body: usize) {
+        self.memory.prefetch_for_writing(self.position);
+        if body > FIRST_LINE {
+            for line in 1..(body as u64 / LINE + 2).min(PREPARED_LINES) {
+                self.memory.prefetch_for_writing(self.position + line * LINE);
+            }
+        }
     }
 
     /// Appends a record whose body is `prefix` and then `payload`, unless the ring is full.
