@@ -293,7 +293,10 @@ impl Engine {
             return None;
         }
         if let Some(since) = health.vanished {
-            let drained = !health.heard && (peer.frames.is_none() || self.timers.now >= since + IN_TRANSIT);
+            // One that said goodbye had sent every piece, though their completions may lag.
+            let owes_pieces = health.state() == PeerState::Closed && peer.pieces_awaited > 0;
+            let grace = if owes_pieces { DOUBT } else { IN_TRANSIT };
+            let drained = !health.heard && (peer.frames.is_none() || self.timers.now >= since + grace);
             return if drained { self.epitaph(id) } else { None };
         }
         let why = if peer.outlet.as_ref().is_some_and(|outlet| outlet.is_refused()) {
