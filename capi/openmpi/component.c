@@ -2,6 +2,7 @@
 
 #include "ofirs.h"
 
+#include "ompi/runtime/params.h"
 #include "ompi/mca/mtl/base/base.h"
 #include "ompi/proc/proc.h"
 
@@ -35,6 +36,9 @@ int ofirs_failure(int code) {
     static uint64_t last_printed;
     uint64_t cause = (uint64_t)(uint32_t)code << 32 | (uint32_t)ofi_mtl_last_error_rank();
     if (__atomic_exchange_n(&last_printed, cause, __ATOMIC_RELAXED) != cause) complain(ofi_mtl_last_error());
+
+    // MPI_Finalize's barrier may wait for a dead rank for ever. Closing the endpoint delivers all without it.
+    if (code == OFI_MTL_ERR_PEER_DIED) ompi_async_mpi_finalize = true;
 
     switch (code) {
 #ifdef MPI_ERR_PROC_FAILED
