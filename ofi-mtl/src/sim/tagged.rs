@@ -57,6 +57,8 @@ struct Program {
 pub(super) struct Tagged {
     programs: Vec<Program>,
     history: History,
+    /// How many ranks had ended when the programs were last asked.
+    ended: usize,
 }
 
 /// Turns a rank of the job into one of the channel, and back.
@@ -319,7 +321,7 @@ impl Workload for Tagged {
                 stirred: true,
             }
         };
-        Self { programs: (0..size).map(program).collect(), history: History::default() }
+        Self { programs: (0..size).map(program).collect(), history: History::default(), ended: 0 }
     }
 
     fn act(&mut self, job: &mut Job, rank: usize) {
@@ -379,6 +381,11 @@ impl Workload for Tagged {
     }
 
     fn wind_down(&mut self, job: &mut Job) -> bool {
+        // A rank's end changes what the others can expect, even if nothing tells them.
+        let ended = (0..self.programs.len()).filter(|&rank| !job.is_running(rank)).count();
+        if std::mem::replace(&mut self.ended, ended) != ended {
+            self.programs.iter_mut().for_each(|program| program.stirred = true);
+        }
         for rank in 0..self.programs.len() {
             if job.is_running(rank)
                 && !job.has_given_up(rank)
