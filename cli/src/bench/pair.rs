@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use ofi_mtl::Channel;
 
-use super::payload::{Pages, check, expect, stamp};
+use super::payload::{Pages, WORD, check, expect, stamp};
 use crate::Failure;
 
 /// How many receives or messages wait in the deep figures.
@@ -13,7 +13,6 @@ pub(super) const DEPTH: usize = 4096;
 pub(super) const MOST_BYTES: usize = 4 << 20;
 const MOST_IN_FLIGHT: usize = 64;
 const CACHE_LINE: usize = 64;
-const WORD: usize = size_of::<u64>();
 
 const BOUNCE_TAG: i32 = 1;
 const STREAM_TAG: i32 = 2;

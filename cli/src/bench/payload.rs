@@ -5,6 +5,7 @@ use std::ops::{Deref, DerefMut};
 use crate::Failure;
 
 const PAGE: usize = 4096;
+pub(super) const WORD: usize = size_of::<u64>();
 
 /// Bytes that start on a page boundary, and whose pages are all in memory.
 pub(super) struct Pages {
@@ -38,23 +39,23 @@ impl DerefMut for Pages {
     }
 }
 
-/// Writes `value` at every `stride` bytes, wherever a whole word fits.
+/// Writes `value` at every `stride` bytes, rounded up to whole words, wherever a word fits.
 #[inline]
 pub(super) fn stamp(message: &mut [u8], stride: usize, value: u64) {
-    let mut at = 0;
-    while let Some(word) = message.get_mut(at..).and_then(<[u8]>::first_chunk_mut) {
+    let (words, mut at) = (message.as_chunks_mut().0, 0);
+    while let Some(word) = words.get_mut(at) {
         *word = value.to_ne_bytes();
-        at += stride;
+        at += stride.div_ceil(WORD);
     }
 }
 
 /// Reads back what [`stamp`] wrote.
 #[inline]
 pub(super) fn check(message: &[u8], stride: usize, value: u64) -> Result<(), Failure> {
-    let mut at = 0;
-    while let Some(word) = message.get(at..).and_then(<[u8]>::first_chunk) {
-        expect(u64::from_ne_bytes(*word), value)?;
-        at += stride;
+    let (words, mut at) = (message.as_chunks().0, 0);
+    while let Some(&word) = words.get(at) {
+        expect(u64::from_ne_bytes(word), value)?;
+        at += stride.div_ceil(WORD);
     }
     Ok(())
 }
