@@ -73,11 +73,13 @@ impl Key {
         self
     }
 
-    /// Its high bits are the well-mixed ones.
+    /// Its place in a table of `1 << (64 - shift)` entries, at least eight. Neighbouring tags get
+    /// neighbouring places, which spares a deep queue most of its cache misses.
     #[inline]
-    pub(super) fn hash(self) -> u64 {
+    pub(super) fn place(self, shift: u32) -> usize {
         let sender = u64::from(self.context) | u64::from(self.source) << 32;
         let mixed = sender.wrapping_mul(0xd6e8_feb8_6659_fd93);
-        (mixed ^ mixed >> 32).wrapping_add(self.tag as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        let group = (mixed ^ mixed >> 32).wrapping_add(self.tag as u64 >> 3);
+        (group.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> shift ^ self.tag as u64 & 7) as usize
     }
 }

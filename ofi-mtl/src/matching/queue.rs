@@ -76,7 +76,7 @@ struct Index {
 impl Index {
     #[inline]
     fn bucket(&self, key: Key) -> usize {
-        (key.hash() >> self.shift) as usize
+        key.place(self.shift)
     }
 
     #[inline]
