@@ -19,6 +19,8 @@ const WINDOW: usize = 64;
 const MAX_EARLY: u64 = 1 << 20;
 /// A burst's frame leaves at this size, so that the receiver works while the sender does.
 const BATCH_BYTES: usize = 8 << 10;
+/// After a burst of this many sends, the next send is taken to begin another.
+const LONG_BURST: u32 = 8;
 
 /// How handing a frame to a rail went.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -40,8 +42,9 @@ pub(crate) struct Frames {
     pub(super) staged: Option<u32>,
     /// Sends that are complete once that frame has left.
     pub(crate) waiting: Vec<RequestId>,
-    /// The poll and the time of the last send.
+    /// The poll and the time of the last non-blocking send, and how many were made since that poll.
     last_send: (u64, Duration),
+    burst: u32,
     next_sequence: u64,
     pub(super) acknowledged: u64,
     /// With several rails, the frames from `acknowledged` on. The first `sent` are on the current rail.
@@ -148,13 +151,15 @@ impl Engine {
         self.peers[peer].frames.get_or_insert_default()
     }
 
-    /// Whether a non-blocking send that was just staged may wait for others. The first after a poll
-    /// or a pause may not.
+    /// Whether a non-blocking send that was just staged may wait for others. The first after a pause
+    /// may not. Nor may the first after a poll, unless the program is sending burst after burst.
     pub(crate) fn continues_burst(&mut self, peer: PeerId) -> bool {
-        let moment = (self.fabric.epoch, (self.clock)());
+        let (poll, now) = (self.fabric.epoch, (self.clock)());
         let frames = self.peers[peer].frames.get_or_insert_default();
-        std::mem::replace(&mut frames.last_send, moment) == moment
-            && frames.staged.is_some_and(|id| self.fabric.frames[id as usize].len < BATCH_BYTES)
+        let (last_poll, last_time) = std::mem::replace(&mut frames.last_send, (poll, now));
+        let may_wait = now == last_time && (poll == last_poll || frames.burst >= LONG_BURST);
+        frames.burst = if poll == last_poll { frames.burst.saturating_add(1) } else { 1 };
+        may_wait && frames.staged.is_some_and(|id| self.fabric.frames[id as usize].len < BATCH_BYTES)
     }
 
     /// Hands the staged frame to a rail. True if none is left.
