@@ -8,6 +8,7 @@ use super::listeners::Listeners;
 use super::mode::Mode;
 use super::raw::Handles;
 use super::scope::Entry;
+use super::turns::Turns;
 use super::wait::Bed;
 use crate::engine::Engine;
 
@@ -17,6 +18,7 @@ pub(crate) struct State {
     pub(super) contexts: Contexts,
     pub(super) handles: Handles,
     pub(super) report_after: Option<Duration>,
+    pub(super) turns: Turns,
     /// Kept between uses, so that a steady state allocates nothing.
     pub(super) spare_entries: Vec<Vec<Entry>>,
     pub(super) spare_beds: Vec<Bed>,
@@ -49,6 +51,7 @@ impl<M: Mode> Hub<M> {
             listeners: Listeners::default(),
             handles: Handles::default(),
             report_after,
+            turns: Turns::default(),
             spare_entries: Vec::new(),
             spare_beds: Vec::new(),
             fds: Vec::new(),

@@ -17,6 +17,7 @@ mod request;
 mod round;
 mod scope;
 mod set;
+mod turns;
 mod wait;
 mod watcher;
 pub mod window;

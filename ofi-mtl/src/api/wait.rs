@@ -67,7 +67,6 @@ struct Pace {
     last_event: Instant,
     deadline: Option<Instant>,
     report_after: Option<Duration>,
-    crowded: bool,
 }
 
 enum Step {
@@ -81,8 +80,12 @@ impl Pace {
     #[cold]
     fn new(state: &State, deadline: Deadline) -> Self {
         let now = Instant::now();
-        let (report_after, crowded) = (state.report_after, state.engine.is_crowded());
-        Self { began: now, last_event: now, deadline: deadline.seen_from(now), report_after, crowded }
+        Self {
+            began: now,
+            last_event: now,
+            deadline: deadline.seen_from(now),
+            report_after: state.report_after,
+        }
     }
 
     fn next(&mut self, state: &State, happened: bool) -> Step {
@@ -97,9 +100,9 @@ impl Pace {
         let idle = now - self.last_event;
         if left.is_zero() {
             Step::Stop
-        } else if happened || (idle < SPIN && !self.crowded) {
+        } else if happened || (idle < SPIN && !state.engine.shares_core) {
             Step::Spin
-        } else if idle < if self.crowded { CROWDED_YIELD } else { YIELD } {
+        } else if idle < if state.engine.policy.crowded { CROWDED_YIELD } else { YIELD } {
             Step::Yield
         } else {
             Step::Sleep(left.min(LONGEST_SLEEP))
@@ -154,7 +157,7 @@ impl<M: Mode> Hub<M> {
         }
     }
 
-    /// One round of polls, which a crowded host cuts short as soon as one finds nothing.
+    /// One round of polls, which a shared core cuts short as soon as one finds nothing.
     #[inline]
     fn spin<R>(&self, mut ready: impl FnMut(&mut State) -> Option<R>, happened: &mut bool) -> Option<R> {
         for _ in 0..POLLS_PER_ROUND {
@@ -167,7 +170,7 @@ impl<M: Mode> Hub<M> {
                     *happened = true;
                     state.listeners.note_progress(true);
                 } else {
-                    goes_on = !state.engine.is_crowded();
+                    goes_on = !state.engine.shares_core;
                     std::hint::spin_loop();
                 }
                 (None, Visit::Driving)
@@ -213,11 +216,18 @@ impl<M: Mode> Hub<M> {
                 Step::Stop => break,
                 Step::Spin if self.spin(|state| ready(state).then_some(()), &mut happened).is_some() => break,
                 Step::Spin => {}
-                Step::Yield => std::thread::yield_now(),
+                Step::Yield => self.yield_core(),
                 Step::Sleep(longest) => bed.sleep(longest),
             }
         }
         self.peek(|state| state.spare_beds.push(bed));
+    }
+
+    fn yield_core(&self) {
+        std::thread::yield_now();
+        self.peek(|State { engine, turns, .. }| {
+            engine.shares_core = engine.policy.crowded && turns.is_core_shared(engine.shares_core);
+        });
     }
 }
 

@@ -49,6 +49,7 @@ pub(crate) struct Policy {
     /// Whether senders offer their buffers to be read.
     pub(crate) remote_read: bool,
     pub(crate) link_timeout: Duration,
+    /// Whether this host has more ranks than cores.
     pub(crate) crowded: bool,
 }
 
@@ -70,6 +71,8 @@ pub(crate) struct Engine {
     pub(crate) name: PeerName,
     pub(crate) card: Card,
     pub(crate) policy: Policy,
+    /// Whether spinning would hold up another rank.
+    pub(crate) shares_core: bool,
     pub(crate) log: Log,
     pub(crate) layout: Layout,
     pub(crate) counters: Counters,
@@ -115,6 +118,7 @@ impl Engine {
             peers: Peers::new(card.name().job),
             fabric: Fabric::new(rails, card.max_msg_size),
             timers: progress::Timers::new(clock()),
+            shares_core: policy.crowded,
             card,
             policy,
             log,
@@ -166,11 +170,6 @@ impl Engine {
 
     pub(crate) fn log(&self) -> Log {
         self.log
-    }
-
-    /// Whether this host has more ranks than cores, so that spinning would hold up a peer.
-    pub(crate) fn is_crowded(&self) -> bool {
-        self.policy.crowded
     }
 
     pub(crate) fn check_open(&self) -> Result<()> {

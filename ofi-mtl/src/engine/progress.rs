@@ -195,7 +195,8 @@ impl Engine {
 
     #[inline(never)]
     fn poll_rails(&mut self) -> bool {
-        let mut worked = false;
+        // What the last poll left is done only now, so that its messages reached the user first.
+        let mut worked = self.fabric.needs_care && self.care_for_rails();
         self.fabric.epoch += 1;
         for rail in 0..self.fabric.rails.len() {
             let polled = self.fabric.rails[rail].port.poll(&mut self.completions);
@@ -210,9 +211,6 @@ impl Engine {
             if let Err(error) = polled {
                 self.rail_broke(rail, error);
             }
-        }
-        if self.fabric.needs_care {
-            worked |= self.care_for_rails();
         }
         worked
     }

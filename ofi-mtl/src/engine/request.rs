@@ -128,6 +128,7 @@ impl Requests {
         if slot.error.is_some() { slot.error.take().map_or(Ok(slot.status), Err) } else { Ok(slot.status) }
     }
 
+    /// Ends a request whose buffer no transport holds.
     #[inline(always)]
     pub(crate) fn finish(&mut self, id: RequestId) {
         let request = &mut self[id];
@@ -186,16 +187,10 @@ impl IndexMut<RequestId> for Requests {
 }
 
 impl Engine {
-    /// Ends a request whose buffer no transport holds.
-    #[inline(always)]
-    pub(crate) fn finish(&mut self, id: RequestId) {
-        self.requests.finish(id);
-    }
-
     #[cold]
     pub(crate) fn finish_with(&mut self, id: RequestId, error: Error) {
         self.requests[id].error = Some(error);
-        self.finish(id);
+        self.requests.finish(id);
     }
 
     pub(crate) fn is_detached(&self, id: RequestId) -> bool {

@@ -171,7 +171,7 @@ impl Engine {
             Some((id, sink)) => {
                 sink.fill(payload);
                 self.note_delivery(peer, ticket, payload.len());
-                self.finish(id);
+                self.requests.finish(id);
             }
             None => _ = self.hold_eager(peer, key, ticket, payload, payload.len()),
         }
@@ -258,7 +258,7 @@ impl Engine {
         if let Some(payload) = whole(&body, len) {
             sink.fill(payload);
             self.note_delivery(peer, ticket, len);
-            self.finish(id);
+            self.requests.finish(id);
         } else if let Body::Stored(start) = &body {
             self.peers[peer].assembly = Some(self.begin_assembly(id, sink, start, len));
             self.fail_if_severed(id);

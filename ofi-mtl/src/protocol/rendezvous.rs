@@ -146,7 +146,7 @@ impl Engine {
         log!(self.log, Trace, "CTS to {}: {accepted} bytes, ticket {ticket}", self.peers[peer].name);
         if accepted == 0 {
             self.send_control(peer, Header::new(kind::FIN, [ticket, 0, 0]), &[]);
-            return self.finish(id);
+            return self.requests.finish(id);
         }
         let inline = self.peers[peer].outlet.is_some()
             || self.peers[peer].health.writes_to_inbox
@@ -192,7 +192,7 @@ impl Engine {
         let incoming = self.incoming(id);
         incoming.failed = true;
         if incoming.pieces == 0 {
-            self.finish(id);
+            self.requests.finish(id);
         }
     }
 
@@ -246,7 +246,7 @@ impl Engine {
         incoming.moved = end;
         let complete = end == incoming.expected;
         if complete {
-            self.finish(id);
+            self.requests.finish(id);
         }
         Some(complete)
     }

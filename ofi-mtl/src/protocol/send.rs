@@ -63,6 +63,14 @@ pub(crate) struct Outgoing {
     pub(crate) doomed: Option<u32>,
 }
 
+impl Outgoing {
+    #[inline(always)]
+    pub(super) fn new(key: Key, source: Source, synchronous: bool) -> Self {
+        let (stage, ticket, operation, doomed) = (Stage::Queued, None, None, None);
+        Self { key, source, stage, synchronous, ticket, moved: 0, pieces: 0, operation, doomed }
+    }
+}
+
 pub(crate) fn millis(time: Duration) -> u32 {
     time.as_millis() as u32
 }
@@ -85,25 +93,7 @@ impl Engine {
         if self.provider_matches(key.context) {
             self.pattern_for(key)?;
         }
-        self.counters.messages_sent += 1;
-        let synchronous = mode == SendMode::Synchronous;
-        let (stage, ticket, operation, doomed) = (Stage::Queued, None, None, None);
-        let id = self.requests.add(
-            peer,
-            Work::Sending(Outgoing {
-                key,
-                source,
-                stage,
-                synchronous,
-                ticket,
-                moved: 0,
-                pieces: 0,
-                operation,
-                doomed,
-            }),
-        );
-        self.requests[id].status = key.status(source.len());
-        self.peers[peer].unfinished_sends += 1;
+        let id = self.add_send(peer, Outgoing::new(key, source, mode == SendMode::Synchronous));
         if !(self.peers[peer].backlog.is_empty() && self.start(peer, id)) {
             self.peers[peer].backlog.push_back(id);
             self.list(peer);
@@ -114,6 +104,15 @@ impl Engine {
         let Some(outcome) = self.take(id) else { return Ok(Some(id)) };
         self.look_after(peer);
         outcome.map(|_| None)
+    }
+
+    #[inline(always)]
+    pub(super) fn add_send(&mut self, peer: PeerId, outgoing: Outgoing) -> RequestId {
+        self.counters.messages_sent += 1;
+        self.peers[peer].unfinished_sends += 1;
+        let id = self.requests.add(peer, Work::Sending(outgoing));
+        self.requests[id].status = outgoing.key.status(outgoing.source.len());
+        id
     }
 
     #[inline]
@@ -239,7 +238,7 @@ impl Engine {
         }
         if released {
             self.peers[peer].unfinished_sends -= 1;
-            self.finish(id);
+            self.requests.finish(id);
         }
     }
 

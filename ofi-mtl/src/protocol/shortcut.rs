@@ -1,7 +1,7 @@
 //! Shortcuts for the common cases on shared memory. Each does what the general path would have done,
 //! or declines and leaves everything as it was.
 
-use super::send::SendMode;
+use super::send::{Outgoing, SendMode, Stage};
 use crate::buffer::{SHORT, Sink, Source};
 use crate::engine::{Engine, Group, MessageId, RequestId, Work};
 use crate::link::credit::cost;
@@ -43,10 +43,34 @@ impl Engine {
         source: Source,
         mode: SendMode,
     ) -> Result<Option<RequestId>> {
-        if mode != SendMode::Synchronous && self.send_now(group, to, tag, source) {
+        if mode == SendMode::Synchronous {
+            if let Some(id) = self.ssend_now(group, to, tag, source) {
+                return Ok(Some(id));
+            }
+        } else if source.len() > SHORT && self.send_now(group, to, tag, source) {
             return Ok(None);
         }
         self.send_slowly(group, to, tag, source, mode)
+    }
+
+    /// Writes a synchronous message that fits one record of a ring, and books it while it travels.
+    #[inline(always)]
+    fn ssend_now(&mut self, group: &Group, to: usize, tag: i32, source: Source) -> Option<RequestId> {
+        let (id, key) = (self.linked_peer_in(group, to)?, group.message(tag));
+        let peer = &mut self.peers[id];
+        // It will be waited for, so it needs no ration to bring the program back to the timers.
+        let reserve = peer.account.reserve.checked_sub(cost(source.len()))?;
+        let ticket = (peer.tickets.vacant_key() as u64).to_le_bytes();
+        let outlet =
+            peer.outlet.as_mut().filter(|_| source.len() < peer.short_limit && peer.backlog.is_empty())?;
+        if !outlet.write(key.header(kind::SYNC), &ticket, source.bytes()) {
+            return None;
+        }
+        peer.account.reserve = reserve;
+        let send =
+            self.add_send(id, Outgoing { stage: Stage::AwaitingAck, ..Outgoing::new(key, source, true) });
+        self.issue_ticket(id, send);
+        Some(send)
     }
 
     /// Sends a message that fits one record of a ring, with no request.
@@ -128,7 +152,7 @@ impl Engine {
             return None;
         }
         let inbox = self.inbox.as_ref()?;
-        let mut looks = if self.policy.crowded { 1 } else { LOOKS };
+        let mut looks = if self.shares_core { 1 } else { LOOKS };
         // Starting at a different ring each time is what makes any-source receives fair.
         let mut index =
             if inbox.hot.len() > 1 { self.counters.messages_received as usize % inbox.hot.len() } else { 0 };

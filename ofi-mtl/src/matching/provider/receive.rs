@@ -150,7 +150,7 @@ impl Engine {
         if len > sink.len() {
             return Err(truncated(key.status(len), sink.len()));
         }
-        self.finish(id);
+        self.requests.finish(id);
         Ok(())
     }
 

@@ -166,7 +166,7 @@ impl Engine {
                     &[],
                 );
             }
-            self.finish(id);
+            self.requests.finish(id);
         }
     }
 }
