@@ -90,6 +90,11 @@ impl<M: Mode> Channel<M> {
 
     #[inline(never)]
     fn finish_send(&self, id: RequestId, to: usize, mode: SendMode) -> Result<()> {
+        if mode == SendMode::Synchronous
+            && let Some(result) = self.hub().with(|state| state.engine.acknowledged_now(id))
+        {
+            return result.map(drop);
+        }
         if !M::IS_SHARED && to == self.rank() && self.is_intra() {
             return self.finish_send_to_self(id, mode);
         }
@@ -128,7 +133,7 @@ impl<M: Mode> Channel<M> {
         let now = self.hub().with(
             #[inline(always)]
             |state| match self.live_group() {
-                Ok(group) => state.engine.recv_now(group, from, tag, sink),
+                Ok(group) => state.engine.recv_now(group, from, tag, sink).map(Ok),
                 Err(error) => Some(Err(error)),
             },
         );

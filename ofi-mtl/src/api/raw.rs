@@ -153,7 +153,7 @@ impl State {
         Some(result)
     }
 
-    #[inline]
+    #[inline(always)]
     fn next_with_cookie(&mut self) -> Option<RequestId> {
         loop {
             while let Some(handle) = self.handles.finished.pop_front() {
@@ -244,7 +244,10 @@ pub unsafe fn recv_now<M: Mode>(
 ) -> Result<Option<Status>> {
     // SAFETY: the caller's promise.
     let sink = unsafe { Sink::new(checked(buffer, len)?, len) };
-    channel.enter(|state, group| state.engine.recv_now(group, from, tag, sink).transpose())
+    channel.enter(
+        #[inline(always)]
+        |state, group| Ok(state.engine.recv_now(group, from, tag, sink)),
+    )
 }
 
 /// [`Message::recv`].
@@ -260,7 +263,7 @@ pub unsafe fn recv_message<M: Mode>(message: Message<M>, buffer: *mut u8, len: u
 ///
 /// # Safety
 /// See the [module](self).
-#[inline]
+#[cfg_attr(not(debug_assertions), inline(always))]
 pub unsafe fn start_send<M: Mode>(
     channel: &Channel<M>,
     to: usize,
@@ -274,9 +277,12 @@ pub unsafe fn start_send<M: Mode>(
         if mode == SendMode::Standard { engine::SendMode::Batched } else { engine::SendMode::Synchronous };
     // SAFETY: the caller's promise.
     let source = unsafe { Source::new(checked(data, len)?, len) };
-    channel.enter(|state, group| {
-        Ok(state.engine.send(group, to, tag, source, mode)?.map(|id| state.issue_handle(id, cookie)))
-    })
+    channel.enter(
+        #[inline(always)]
+        |state, group| {
+            Ok(state.engine.send(group, to, tag, source, mode)?.map(|id| state.issue_handle(id, cookie)))
+        },
+    )
 }
 
 /// Starts a receive, with `None` for a wildcard.
@@ -364,13 +370,16 @@ pub fn poll<M: Mode>(endpoint: &Endpoint<M>) -> bool {
 
 /// Reports an operation with a cookie that has ended. It makes no progress: drain it after
 /// [`Endpoint::progress`], or after any other call.
-#[inline]
+#[inline(always)]
 pub fn next_finished<M: Mode>(endpoint: &Endpoint<M>) -> Option<Finished> {
-    endpoint.hub().with(|state| {
-        let id = state.next_with_cookie()?;
-        let (handle, result) = (state.handles.of(id), state.engine.take(id)?);
-        Some(Finished { handle, cookie: state.handles.retire(id), result })
-    })
+    endpoint.hub().with(
+        #[inline(always)]
+        |state| {
+            let id = state.next_with_cookie()?;
+            let (handle, result) = (state.handles.of(id), state.engine.take(id)?);
+            Some(Finished { handle, cookie: state.handles.retire(id), result })
+        },
+    )
 }
 
 /// Blocks until [`next_finished`] has something to report. False if `timeout` has passed first.

@@ -191,7 +191,7 @@ impl<'a, M: Mode> Round<'a, M> {
             // SAFETY: `finish_recv` returns only once the engine has let go.
             let sink = unsafe { sink_of(buffer) };
             let result = hub.with(|state| state.engine.recv_now(&self.group, Some(from), Some(tag), sink));
-            let result = result.or_else(|| {
+            let result = result.map(Ok).or_else(|| {
                 match hub.with(|state| state.engine.recv(&self.group, Some(from), Some(tag), sink)) {
                     Ok(id) => hub.finish_recv(id, self.deadline),
                     Err(error) => Some(Err(error)),

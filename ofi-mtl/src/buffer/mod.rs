@@ -92,11 +92,17 @@ impl Sink {
     }
 
     /// Stores as much of `bytes` as fits.
-    #[inline]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn fill(self, bytes: &[u8]) {
         // SAFETY: both ranges hold that many bytes, and nobody else has a slice of a lent sink.
         unsafe { copy(bytes.as_ptr(), self.start, bytes.len().min(self.len)) }
     }
+}
+
+/// As [`Sink::fill`], which makes no call for a few bytes.
+#[inline(always)]
+pub(crate) fn fill(room: &mut [u8], bytes: &[u8]) {
+    Sink { start: room.as_mut_ptr(), len: room.len() }.fill(bytes);
 }
 
 /// Memory of the engine's own that it lends as it does a user's. It never moves, and its owner keeps

@@ -3,9 +3,10 @@
 use std::os::fd::RawFd;
 use std::time::Duration;
 
-use super::{Engine, RequestId};
+use super::{Engine, PeerId, RequestId};
 use crate::transport::rail::{Completion, Rest};
 use crate::transport::shm::UNKNOWN_WRITER;
+use crate::wire::record::{Header, kind};
 use crate::{Error, ErrorKind};
 
 const TICK: Duration = Duration::from_millis(50);
@@ -172,8 +173,9 @@ impl Engine {
     /// `None` past the last ring.
     #[inline(always)]
     fn drain_ring(&mut self, index: usize) -> Option<()> {
-        let delivered = if self.posted.is_empty() { 0 } else { self.deliver_run(index, RECORDS_PER_TURN) };
-        for _ in delivered..RECORDS_PER_TURN {
+        let Some((first, _)) = self.inbox.as_ref()?.hot.get(index)?.peek() else { return Some(()) };
+        let taken = if first.kind() == kind::EAGER { self.take_run(index, RECORDS_PER_TURN) } else { 0 };
+        for _ in taken..RECORDS_PER_TURN {
             let ring = self.inbox.as_ref()?.hot.get(index)?;
             let Some((header, body)) = ring.peek() else { break };
             let mut peer = ring.writer;
@@ -186,11 +188,17 @@ impl Engine {
                 self.refuse_ring(index, peer);
                 break;
             }
-            if self.inbox.as_mut()?.hot[index].advance(header) {
-                self.wake(peer);
-            }
+            self.step_over(index, peer, header);
         }
         Some(())
+    }
+
+    /// Follows the handling of a ring's next record.
+    #[inline(always)]
+    pub(crate) fn step_over(&mut self, ring: usize, writer: PeerId, header: Header) {
+        if self.inbox.as_mut().is_some_and(|inbox| inbox.hot[ring].advance(header)) {
+            self.wake(writer);
+        }
     }
 
     #[inline(never)]

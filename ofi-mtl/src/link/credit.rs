@@ -18,7 +18,12 @@ const MAX_RATION: usize = 64 << 10;
 
 #[inline(always)]
 pub(crate) fn cost(len: usize) -> usize {
-    len + BOOKKEEPING
+    cost_of(1, len)
+}
+
+#[inline(always)]
+pub(crate) fn cost_of(messages: usize, bytes: usize) -> usize {
+    bytes + messages * BOOKKEEPING
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -160,20 +165,24 @@ impl Engine {
     /// Books an eager message's arrival. `None` if the peer had no credit for it.
     #[inline(always)]
     pub(crate) fn charge(&mut self, peer: PeerId, len: usize) -> Option<()> {
+        self.debit(peer, cost(len))
+    }
+
+    #[inline(always)]
+    fn debit(&mut self, peer: PeerId, cost: usize) -> Option<()> {
         let account = &mut self.peers[peer].account;
-        account.allowance = account.allowance.checked_sub(cost(len))?;
+        account.allowance = account.allowance.checked_sub(cost)?;
         if account.allowance < self.credits.low_water {
             self.grant(peer, self.credits.low_water / 2);
         }
         Some(())
     }
 
-    /// Books messages of `bytes` in all, which the peer had credit for and which were never held.
+    /// Books the cost of messages that the peer had credit for, of which a part is still `held`.
     #[inline]
-    pub(crate) fn charge_and_refund(&mut self, peer: PeerId, messages: usize, bytes: usize) {
-        let as_one = bytes + (messages - 1) * BOOKKEEPING;
-        self.refund(as_one);
-        self.charge(peer, as_one);
+    pub(crate) fn charge_run(&mut self, peer: PeerId, all: usize, held: usize) {
+        self.credits.free += (all - held) as i64;
+        self.debit(peer, all);
     }
 
     /// Books that an eager message is no longer held.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::buffer::Block;
 use crate::engine::{Engine, NO_PEER, PeerId, Token};
 use crate::transport::rail::{Filter, Outcome, Rail, RailLimits, Refusal};
-use crate::wire::record::{FRAME_HEADER_BYTES, HEADER_BYTES};
+use crate::wire::record::{FRAME_HEADER_BYTES, HEADER_BYTES, Header};
 
 pub(crate) const MAX_RAILS: usize = 8;
 /// Beside its payload, a frame has room for its header, a record's header and a prefix.
@@ -45,6 +45,19 @@ pub(super) struct Frame {
 impl Frame {
     pub(super) fn block(&self) -> &Block {
         self.block.as_ref().expect("a frame in use has a block")
+    }
+
+    /// The record is known to fit.
+    #[inline(always)]
+    pub(super) fn append(&mut self, header: Header, prefix: &[u8], payload: &[u8]) {
+        let len = prefix.len() + payload.len();
+        let room = self.block().sink().part(self.len, HEADER_BYTES + len);
+        room.fill(bytemuck::bytes_of(&header.with_len(len)));
+        if !prefix.is_empty() {
+            room.part(HEADER_BYTES, len).fill(prefix);
+        }
+        room.part(HEADER_BYTES + prefix.len(), len).fill(payload);
+        self.len += HEADER_BYTES + len;
     }
 }
 

@@ -117,15 +117,24 @@ impl Engine {
                 id
             }
         };
-        let frame = &mut self.fabric.frames[id as usize];
-        let room = frame.block().sink();
-        for bytes in [bytemuck::bytes_of(&header.with_len(len)), prefix, payload] {
-            if !bytes.is_empty() {
-                room.part(frame.len, bytes.len()).fill(bytes);
-                frame.len += bytes.len();
-            }
-        }
+        self.fabric.frames[id as usize].append(header, prefix, payload);
         true
+    }
+
+    /// Appends a record to a frame that is waiting for more, if the frame may go on waiting then.
+    #[inline(always)]
+    pub(crate) fn extend_burst(&mut self, peer: PeerId, header: Header, payload: &[u8]) -> bool {
+        if let Some(frames) = &mut self.peers[peer].frames
+            && let Some(id) = frames.staged
+            && let frame = &mut self.fabric.frames[id as usize]
+            && frame.len + HEADER_BYTES + payload.len() < frames.capacity.min(BATCH_BYTES)
+            && frames.last_send == (self.fabric.epoch, (self.clock)())
+        {
+            frame.append(header, &[], payload);
+            frames.burst = frames.burst.saturating_add(1);
+            return true;
+        }
+        false
     }
 
     /// A frame's match bits name its sender and, by its first record, its kind and transfer.

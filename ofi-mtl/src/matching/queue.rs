@@ -79,7 +79,15 @@ impl Index {
         key.place(self.shift)
     }
 
-    #[inline]
+    #[inline(always)]
+    fn remove(&mut self, id: u32, key: Key, stamp: u64) {
+        if stamp < self.covers {
+            let (bucket, link) = (self.bucket(key), self.links[id as usize]);
+            self.buckets[bucket].unlink(&mut self.links, link);
+        }
+    }
+
+    #[inline(always)]
     fn oldest(&self, nodes: &[Node], view: View, key: Key) -> Option<u32> {
         let mut id = self.buckets[self.bucket(key)].first;
         while nodes.get(id as usize)?.key.seen_as(view) != key {
@@ -166,14 +174,12 @@ impl<const INDEXES: usize> Queue<INDEXES> {
         }
     }
 
-    #[inline(never)]
+    #[inline]
     fn unindex(&mut self, id: u32) {
         let Node { key, stamp, .. } = self.nodes[id as usize];
-        for (view, index) in self.indexes.iter_mut().enumerate() {
-            if stamp < index.covers {
-                let (bucket, link) = (index.bucket(key.seen_as(view)), index.links[id as usize]);
-                index.buckets[bucket].unlink(&mut index.links, link);
-            }
+        self.indexes[0].remove(id, key, stamp);
+        if self.indexes[1..].iter().any(|index| stamp < index.covers) {
+            self.unindex_wild(id);
         }
         if self.len == 0 {
             self.views = 0;
@@ -181,7 +187,21 @@ impl<const INDEXES: usize> Queue<INDEXES> {
     }
 
     #[inline(never)]
+    fn unindex_wild(&mut self, id: u32) {
+        let Node { key, stamp, .. } = self.nodes[id as usize];
+        for (view, index) in self.indexes.iter_mut().enumerate().skip(1) {
+            index.remove(id, key.seen_as(view), stamp);
+        }
+    }
+
+    #[inline(never)]
     fn catch_up(&mut self, view: View) {
+        // The constant spares the usual index all the work on wildcards.
+        if view == 0 { self.extend_index(0) } else { self.extend_index(view) }
+    }
+
+    #[inline(always)]
+    fn extend_index(&mut self, view: View) {
         let index = &mut self.indexes[view];
         if self.len > index.buckets.len() {
             let buckets = self.len.next_power_of_two().max(64);
@@ -254,12 +274,23 @@ impl Posted {
 
 impl Arrived {
     /// The oldest message that `receive` accepts.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn message_for(&mut self, receive: Key) -> Option<u32> {
-        let view = receive.view();
+        // Most receives name both source and tag, and the search for those is much shorter.
+        if receive.view() == 0 { self.message_seen_as(0, receive) } else { self.message_for_wild(receive) }
+    }
+
+    #[inline(never)]
+    fn message_for_wild(&mut self, receive: Key) -> Option<u32> {
+        self.message_seen_as(receive.view(), receive)
+    }
+
+    #[inline(always)]
+    fn message_seen_as(&mut self, view: View, receive: Key) -> Option<u32> {
         self.find(
             view,
             |message| receive.accepts(message),
+            #[inline(always)]
             |queue| queue.indexes[view].oldest(&queue.nodes, view, receive),
         )
     }

@@ -4,11 +4,12 @@ use slab::Slab;
 
 use super::Key;
 use super::queue::Arrived;
+use crate::buffer::fill;
 use crate::engine::{MessageId, PeerId};
 use crate::transport::rail::Operation;
 use crate::wire::record::Exposure;
 
-const INLINE: usize = 16;
+pub(crate) const INLINE: usize = 16;
 /// Buffers of up to `CLASSES` times `CLASS_BYTES` are kept for reuse, `SPARE_BYTES` in all.
 const CLASS_BYTES: usize = 64;
 const CLASSES: usize = 128;
@@ -75,6 +76,19 @@ impl Unexpected {
         let id = self.messages.insert(message) as u32;
         self.queue.push(id, key);
         MessageId(id)
+    }
+
+    /// Holds a whole message of at most `INLINE` bytes, whose sender waits for no answer.
+    #[inline(never)]
+    pub(crate) fn push_inline(&mut self, key: Key, peer: PeerId, bytes: &[u8]) {
+        let entry = self.messages.vacant_entry();
+        let id = entry.key() as u32;
+        let message = Message { peer, ticket: None, len: bytes.len(), body: Body::Inline([0; INLINE]) };
+        // Filled in place, since moving bytes that were just stored in parts stalls the processor.
+        if let Body::Inline(room) = &mut entry.insert(message).body {
+            fill(room, bytes);
+        }
+        self.queue.push(id, key);
     }
 
     /// Takes the oldest message that `receive` accepts out of matching.

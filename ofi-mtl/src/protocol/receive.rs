@@ -86,16 +86,20 @@ impl Engine {
         Ok(id)
     }
 
+    /// Receives the oldest message that `key` accepts, with no request. The inner `None` is for a
+    /// message that is not all here, or does not fit.
     #[inline(never)]
-    pub(super) fn recv_held_now(&mut self, id: MessageId, sink: Sink) -> Option<Result<Status>> {
+    pub(super) fn recv_held_now(&mut self, key: Key, sink: Sink) -> Option<Option<Status>> {
+        let id = MessageId(self.unexpected.queue.message_for(key)?);
         let Message { peer, ticket, len, ref body } = self.unexpected.messages[id.0 as usize];
-        sink.fill(whole(body, len).filter(|_| len <= sink.len())?);
-        let status = self.unexpected.status(id);
+        let Some(payload) = whole(body, len).filter(|_| len <= sink.len()) else { return Some(None) };
+        sink.fill(payload);
+        let status = self.unexpected.queue.key(id.0).status(len);
         self.unexpected.queue.remove(id.0);
         self.release_held(id);
         self.note_delivery(peer, ticket, len);
         self.after_user_match(peer);
-        Some(Ok(status))
+        Some(Some(status))
     }
 
     /// Books an eager message's match, and tells a synchronous sender.
@@ -113,7 +117,7 @@ impl Engine {
         self.send_control(peer, Header::new(kind::SYNC_ACK, [ticket, 0, 0]), &[]);
     }
 
-    #[inline]
+    #[inline(always)]
     fn after_user_match(&mut self, peer: PeerId) {
         if self.has_starved_peers() {
             self.feed_starved();

@@ -1,20 +1,29 @@
-//! Shortcuts for the common cases on shared memory. Each does what the general path would have done,
-//! or declines and leaves everything as it was.
+//! Shortcuts for the common cases. Each does what the general path would have done, or declines and
+//! leaves everything as it was.
 
 use super::send::{Outgoing, SendMode, Stage};
 use crate::buffer::{SHORT, Sink, Source};
-use crate::engine::{Engine, Group, MessageId, RequestId, Work};
-use crate::link::credit::cost;
+use crate::engine::{Engine, Group, PeerId, RequestId, Work};
+use crate::link::credit::{cost, cost_of};
 use crate::matching::Key;
+use crate::matching::unexpected::INLINE;
 use crate::transport::shm::UNKNOWN_WRITER;
-use crate::wire::record::kind;
+use crate::wire::record::{Header, kind};
 use crate::wire::split;
 use crate::{Result, Status};
 
-/// How often a blocking receive looks at the rings before it is posted: a few microseconds.
+/// How often a blocking call looks at the rings before it takes the general path: a few microseconds.
 const LOOKS: usize = 200;
-/// One blocking receive in this many makes full progress, so that nothing else starves.
+/// One blocking call in this many makes full progress, so that nothing else starves.
 const DIRECT_RUN: u64 = 256;
+
+/// A record that is still in its ring.
+struct Next {
+    ring: usize,
+    peer: PeerId,
+    header: Header,
+    body: Source,
+}
 
 impl Engine {
     /// `None` if the send is already complete.
@@ -49,6 +58,10 @@ impl Engine {
             }
         } else if source.len() > SHORT && self.send_now(group, to, tag, source) {
             return Ok(None);
+        } else if mode == SendMode::Batched
+            && let Some(id) = self.send_in_burst(group, to, tag, source)
+        {
+            return Ok(Some(id));
         }
         self.send_slowly(group, to, tag, source, mode)
     }
@@ -73,6 +86,23 @@ impl Engine {
         Some(send)
     }
 
+    /// Adds a message to the frame of a burst that is under way on the fabric.
+    #[inline(always)]
+    fn send_in_burst(&mut self, group: &Group, to: usize, tag: i32, source: Source) -> Option<RequestId> {
+        let (id, key) = (self.linked_peer_in(group, to)?, group.message(tag));
+        let peer = &self.peers[id];
+        // A full frame leaves by the general path, which brings the program back to the timers.
+        let reserve = peer.account.reserve.checked_sub(cost(source.len()))?;
+        let is_plain = source.len() < peer.short_limit && peer.backlog.is_empty() && self.provider.is_none();
+        if !(is_plain && self.extend_burst(id, key.header(kind::EAGER), source.bytes())) {
+            return None;
+        }
+        self.peers[id].account.reserve = reserve;
+        let send = self.add_send(id, Outgoing { stage: Stage::Framed, ..Outgoing::new(key, source, false) });
+        self.frames(id).waiting.push(send);
+        Some(send)
+    }
+
     /// Sends a message that fits one record of a ring, with no request.
     #[inline(always)]
     fn send_now(&mut self, group: &Group, to: usize, tag: i32, source: Source) -> bool {
@@ -91,33 +121,45 @@ impl Engine {
         false
     }
 
-    /// Delivers up to `most` short messages from one ring to receives that wait for them, and books
-    /// them all at once. Returns how many.
+    /// Delivers or holds up to `most` short messages from one ring, and books them all at once.
+    /// Returns how many.
     #[inline(never)]
-    pub(crate) fn deliver_run(&mut self, index: usize, most: usize) -> usize {
+    pub(crate) fn take_run(&mut self, index: usize, most: usize) -> usize {
         let ring = self.inbox.as_mut().and_then(|inbox| inbox.hot.get_mut(index));
         let Some(ring) = ring.filter(|ring| ring.writer != UNKNOWN_WRITER) else { return 0 };
         let (peer, mut count, mut bytes, mut returned_space) = (ring.writer, 0, 0, false);
+        let (mut held, mut held_bytes) = (0, 0);
         let most = most.min(self.peers[peer].account.allowance / cost(SHORT));
         while count < most
             && let Some((header, Some(body))) = ring.peek()
             && header.kind() == kind::EAGER
             && body.len() <= SHORT
-            && let Some(id) = self.posted.receive_for(Key::of(header)).map(RequestId)
-            && let request = &mut self.requests[id]
-            && let Work::Posted(sink) = request.work
-            && body.len() <= sink.len()
         {
-            sink.part(0, body.len()).fill(body.bytes());
-            (request.peer, request.status) = (peer, Key::of(header).status(body.len()));
-            self.requests.finish(id);
-            self.posted.remove(id.0);
+            let key = Key::of(header);
+            if let Some(id) = self.posted.receive_for(key).map(RequestId) {
+                let request = &mut self.requests[id];
+                match request.work {
+                    Work::Posted(sink) if body.len() <= sink.len() => {
+                        sink.part(0, body.len()).fill(body.bytes())
+                    }
+                    _ => break,
+                }
+                (request.peer, request.status) = (peer, key.status(body.len()));
+                self.requests.finish(id);
+                self.posted.remove(id.0);
+            } else if body.len() <= INLINE {
+                self.unexpected.push_inline(key, peer, body.bytes());
+                (held, held_bytes) = (held + 1, held_bytes + body.len());
+            } else {
+                break;
+            }
             returned_space |= ring.advance(header);
             (count, bytes) = (count + 1, bytes + body.len());
         }
         if count > 0 {
-            self.counters.messages_received += count as u64;
-            self.charge_and_refund(peer, count, bytes);
+            self.counters.messages_received += (count - held) as u64;
+            self.counters.unexpected_messages += held as u64;
+            self.charge_run(peer, cost_of(count, bytes), cost_of(held, held_bytes));
         }
         if returned_space {
             self.wake(peer);
@@ -134,44 +176,20 @@ impl Engine {
         from: Option<usize>,
         tag: Option<i32>,
         sink: Sink,
-    ) -> Option<Result<Status>> {
+    ) -> Option<Status> {
         if from.is_some_and(|rank| rank >= group.size()) || self.refusal.is_some() {
             return None;
         }
         let key = group.pattern(from, tag);
         if !self.unexpected.queue.is_empty()
-            && let Some(message) = self.unexpected.queue.message_for(key)
+            && let Some(held) = self.recv_held_now(key, sink)
         {
-            return self.recv_held_now(MessageId(message), sink);
+            return held;
         }
-        if !self.posted.is_empty() || !self.busy.is_empty() || self.fabric.poll_mask == 0 {
+        if !self.posted.is_empty() {
             return None;
         }
-        if self.counters.messages_received.is_multiple_of(DIRECT_RUN) {
-            self.progress();
-            return None;
-        }
-        let inbox = self.inbox.as_ref()?;
-        let mut looks = if self.shares_core { 1 } else { LOOKS };
-        // Starting at a different ring each time is what makes any-source receives fair.
-        let mut index =
-            if inbox.hot.len() > 1 { self.counters.messages_received as usize % inbox.hot.len() } else { 0 };
-        let (peer, header, body) = loop {
-            let ring = inbox.hot.get(index)?;
-            if let Some((header, body)) = ring.peek() {
-                break (ring.writer, header, body?);
-            }
-            looks -= 1;
-            if looks == 0 || inbox.bell_rang() {
-                return None;
-            }
-            index += 1;
-            if index == inbox.hot.len() {
-                index = 0;
-                // Without a pause, the next look takes the line away while the writer is filling it.
-                std::hint::spin_loop();
-            }
-        };
+        let Next { ring, peer, header, body } = self.next_record(self.counters.messages_received)?;
         let (ticket, payload) = match header.kind() {
             kind::EAGER => (None, body.bytes()),
             kind::SYNC => {
@@ -189,9 +207,53 @@ impl Engine {
         self.charge(peer, payload.len())?;
         sink.fill(payload);
         self.note_delivery(peer, ticket, payload.len());
-        if self.inbox.as_mut()?.hot[index].advance(header) {
-            self.wake(peer);
+        self.step_over(ring, peer, header);
+        Some(message.status(payload.len()))
+    }
+
+    /// The outcome of a synchronous send, if its answer is the next record and comes within a moment.
+    #[inline]
+    pub(crate) fn acknowledged_now(&mut self, send: RequestId) -> Option<Result<Status>> {
+        if !self.is_done(send) {
+            let Next { ring, peer, header, .. } = self.next_record(self.counters.messages_sent)?;
+            if header.kind() != kind::SYNC_ACK || peer != self.requests[send].peer {
+                return None;
+            }
+            self.on_sync_ack(peer, header.arguments()[0])?;
+            self.step_over(ring, peer, header);
         }
-        Some(Ok(message.status(payload.len())))
+        self.take(send)
+    }
+
+    /// Watches the rings for a moment, unless there is other work. `turn` counts the caller's messages.
+    #[inline(always)]
+    fn next_record(&mut self, turn: u64) -> Option<Next> {
+        if !self.busy.is_empty() || self.fabric.poll_mask == 0 {
+            return None;
+        }
+        if turn.is_multiple_of(DIRECT_RUN) {
+            self.progress();
+            return None;
+        }
+        let inbox = self.inbox.as_ref()?;
+        let mut looks = if self.shares_core { 1 } else { LOOKS };
+        // Starting at a different ring each time is what makes any-source receives fair.
+        let mut ring = if inbox.hot.len() > 1 { turn as usize % inbox.hot.len() } else { 0 };
+        loop {
+            let inbound = inbox.hot.get(ring)?;
+            if let Some((header, body)) = inbound.peek() {
+                return Some(Next { ring, peer: inbound.writer, header, body: body? });
+            }
+            looks -= 1;
+            if looks == 0 || inbox.bell_rang() {
+                return None;
+            }
+            ring += 1;
+            if ring == inbox.hot.len() {
+                ring = 0;
+                // Without a pause, the next look takes the line away while the writer is filling it.
+                std::hint::spin_loop();
+            }
+        }
     }
 }

@@ -142,9 +142,8 @@ impl Tagged {
         let (index, buffer) = (self.record(pattern), Buffer::blank(&job.world, rank, room));
         let (from, blocking) = (from.map(|from| translate(job, channel, from)), job.rng.bool());
         let (engine, group) = (job.engine(rank), self.programs[rank].groups[channel].clone());
-        if blocking && let Some(result) = engine.recv_now(&group, from, tag, buffer.sink) {
-            let status = *result.as_ref().unwrap();
-            return self.end_receive(job, index, status, Some((result, &buffer)));
+        if blocking && let Some(status) = engine.recv_now(&group, from, tag, buffer.sink) {
+            return self.end_receive(job, index, status, Some((Ok(status), &buffer)));
         }
         // That may have made progress, and freed the id of a detached request.
         self.collect(job, rank);
