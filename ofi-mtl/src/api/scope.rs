@@ -132,13 +132,14 @@ impl List {
         if self.queue.is_some() {
             state.route_finished();
         }
-        for entry in &mut self.entries[self.settled..] {
-            if entry.outcome(state)?.is_err() {
-                return Some(false);
-            }
-            self.settled += 1;
-        }
-        Some(true)
+        let unsettled = &mut self.entries[self.settled..];
+        let Some(stop) = unsettled.iter_mut().position(|entry| !matches!(entry.outcome(state), Some(Ok(_))))
+        else {
+            self.settled = self.entries.len();
+            return Some(true);
+        };
+        self.settled += stop;
+        matches!(unsettled[stop].stage, Stage::Done(_)).then_some(false)
     }
 
     /// Passes over the entries whose buffers are free, or can be freed by copying.

@@ -52,14 +52,23 @@ impl List {
     #[inline(always)]
     fn push(&mut self, links: &mut [impl AsMut<Link>], id: u32) -> Link {
         let previous = std::mem::replace(&mut self.last, id);
-        *links.get_mut(previous as usize).map_or(&mut self.first, |last| &mut last.as_mut().next) = id;
+        match previous {
+            NONE => self.first = id,
+            _ => links[previous as usize].as_mut().next = id,
+        }
         Link { previous, next: NONE }
     }
 
     #[inline(always)]
     fn unlink(&mut self, links: &mut [impl AsMut<Link>], Link { previous, next }: Link) {
-        *links.get_mut(previous as usize).map_or(&mut self.first, |node| &mut node.as_mut().next) = next;
-        *links.get_mut(next as usize).map_or(&mut self.last, |node| &mut node.as_mut().previous) = previous;
+        match previous {
+            NONE => self.first = next,
+            _ => links[previous as usize].as_mut().next = next,
+        }
+        match next {
+            NONE => self.last = previous,
+            _ => links[next as usize].as_mut().previous = previous,
+        }
     }
 }
 
@@ -256,15 +265,20 @@ impl Posted {
     /// The oldest receive that accepts `message`.
     #[inline(always)]
     pub(crate) fn receive_for(&mut self, message: Key) -> Option<u32> {
-        self.find(0, |receive| receive.accepts(message), |queue| queue.search(message))
+        self.find(
+            0,
+            |receive| receive.accepts(message),
+            #[inline(always)]
+            |queue| match queue.views {
+                1 => queue.indexes[0].oldest(&queue.nodes, 0, message),
+                _ => queue.search_wild(message),
+            },
+        )
     }
 
     #[inline(never)]
-    fn search(&self, message: Key) -> Option<u32> {
+    fn search_wild(&self, message: Key) -> Option<u32> {
         let oldest = |view| self.indexes[0].oldest(&self.nodes, 0, message.seen_as(view));
-        if self.views == 1 {
-            return oldest(0);
-        }
         (0..VIEWS)
             .filter(|view| self.views >> view & 1 != 0)
             .filter_map(oldest)
