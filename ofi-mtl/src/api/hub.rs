@@ -4,10 +4,10 @@ use std::os::fd::RawFd;
 use std::time::Duration;
 
 use super::contexts::Contexts;
+use super::entries::Entry;
+use super::handles::Handles;
 use super::listeners::Listeners;
 use super::mode::Mode;
-use super::raw::Handles;
-use super::scope::Entry;
 use super::turns::Turns;
 use super::wait::Bed;
 use crate::engine::Engine;

@@ -6,6 +6,8 @@ mod channel;
 mod collective;
 mod contexts;
 mod endpoint;
+mod entries;
+mod handles;
 mod hub;
 mod listeners;
 mod message;

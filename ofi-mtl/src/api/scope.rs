@@ -9,13 +9,14 @@ use bytemuck::Pod;
 
 use super::borrowed::{sink_of, source_of};
 use super::channel::Channel;
+use super::entries::{Entry, List, Stage};
 use super::hub::State;
-use super::listeners::{Interest, Listener, QueueId};
+use super::listeners::Interest;
 use super::mode::{Local, Mode};
 use super::owned::Room;
 use super::wait::Deadline;
 use crate::buffer::{Sink, Source};
-use crate::engine::{RequestId, SendMode};
+use crate::engine::SendMode;
 use crate::{Error, ErrorKind, Result, Status};
 
 /// A scope's end waits in posting order, which is cheapest, for this long. Then it watches all its
@@ -48,110 +49,6 @@ impl Ticket<'_> {
     /// How many operations the scope had started before this one.
     pub fn index(self) -> usize {
         self.0
-    }
-}
-
-pub(super) struct Entry {
-    stage: Stage,
-    /// `None` for a send.
-    sink: Option<Sink>,
-    /// The user has had the outcome, so neither `wait_any` nor the scope's end gives it again.
-    is_reported: bool,
-}
-
-enum Stage {
-    Pending(RequestId),
-    Done(Result<Status>),
-}
-
-impl Entry {
-    #[inline]
-    fn outcome(&mut self, state: &mut State) -> Option<&Result<Status>> {
-        if let Stage::Pending(id) = self.stage {
-            self.stage = Stage::Done(state.engine.take(id)?);
-        }
-        match &self.stage {
-            Stage::Done(result) => Some(result),
-            Stage::Pending(_) => None,
-        }
-    }
-}
-
-#[derive(Default)]
-struct List {
-    entries: Vec<Entry>,
-    /// The entries before this one are known to be done.
-    settled: usize,
-    /// The entries before this one report to the queue.
-    enrolled: usize,
-    queue: Option<QueueId>,
-    reported: usize,
-}
-
-impl List {
-    fn report(&mut self, state: &mut State, index: usize) -> Option<Result<Status>> {
-        let entry = &mut self.entries[index];
-        let result = entry.outcome(state)?.clone();
-        self.reported += usize::from(!std::mem::replace(&mut entry.is_reported, true));
-        Some(result)
-    }
-
-    fn pending(&self, among: Range<usize>) -> impl Iterator<Item = RequestId> {
-        self.entries[among].iter().filter_map(|entry| match entry.stage {
-            Stage::Pending(id) => Some(id),
-            Stage::Done(_) => None,
-        })
-    }
-
-    /// Has every entry report to the queue.
-    fn enrol(&mut self, state: &mut State) -> QueueId {
-        let queue = *self.queue.get_or_insert_with(|| state.listeners.open_queue());
-        for (index, entry) in self.entries.iter().enumerate().skip(self.enrolled) {
-            match entry.stage {
-                Stage::Pending(id) => state.listen(id, Listener::Queue(queue, index as u32)),
-                Stage::Done(_) => state.listeners.push(queue, index as u32),
-            }
-        }
-        self.enrolled = self.entries.len();
-        queue
-    }
-
-    fn report_next(&mut self, state: &mut State, queue: QueueId) -> Option<(usize, Result<Status>)> {
-        loop {
-            let index = state.pop_finished(queue)? as usize;
-            if !self.entries[index].is_reported {
-                return Some((index, self.report(state, index)?));
-            }
-        }
-    }
-
-    /// Passes over the entries that have succeeded. True at the end, false at a failure.
-    #[inline]
-    fn settle(&mut self, state: &mut State) -> Option<bool> {
-        // Taking a request erases its notice, which the queue may yet be waited on for.
-        if self.queue.is_some() {
-            state.route_finished();
-        }
-        let unsettled = &mut self.entries[self.settled..];
-        let Some(stop) = unsettled.iter_mut().position(|entry| !matches!(entry.outcome(state), Some(Ok(_))))
-        else {
-            self.settled = self.entries.len();
-            return Some(true);
-        };
-        self.settled += stop;
-        matches!(unsettled[stop].stage, Stage::Done(_)).then_some(false)
-    }
-
-    /// Passes over the entries whose buffers are free, or can be freed by copying.
-    fn release(&mut self, state: &mut State) -> Option<()> {
-        for entry in &mut self.entries[self.settled..] {
-            entry.outcome(state);
-            if matches!(entry.stage, Stage::Pending(id) if !state.engine.detach_copy(id)) {
-                return None;
-            }
-            self.settled += 1;
-        }
-        Some(())
     }
 }
 
@@ -218,7 +115,7 @@ impl<M: Mode> Channel<M> {
 impl<'scope, 'env, M: Mode> Scope<'scope, 'env, M> {
     /// Starts a [`Channel::send`].
     ///
-    /// A burst of these may share frames on the fabric, so the message can wait for this
+    /// These share frames on the fabric, so a message in or just after a burst can wait for this
     /// endpoint's next test, wait or [`progress`](crate::Endpoint::progress).
     #[inline(always)]
     pub fn send<T: Pod>(&mut self, to: usize, tag: i32, data: &'env [T]) -> Result<Ticket<'scope>> {

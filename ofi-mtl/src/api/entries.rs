@@ -1,0 +1,117 @@
+//! A scope's record of its operations: which are pending, and which the user has heard of.
+
+use std::ops::Range;
+
+use super::hub::State;
+use super::listeners::{Listener, QueueId};
+use crate::buffer::Sink;
+use crate::engine::RequestId;
+use crate::{Result, Status};
+
+pub(super) struct Entry {
+    pub(super) stage: Stage,
+    /// `None` for a send.
+    pub(super) sink: Option<Sink>,
+    /// The user has had the outcome, so neither `wait_any` nor the scope's end gives it again.
+    pub(super) is_reported: bool,
+}
+
+pub(super) enum Stage {
+    Pending(RequestId),
+    Done(Result<Status>),
+}
+
+impl Entry {
+    #[inline]
+    fn outcome(&mut self, state: &mut State) -> Option<&Result<Status>> {
+        if let Stage::Pending(id) = self.stage {
+            self.stage = Stage::Done(state.engine.take(id)?);
+        }
+        match &self.stage {
+            Stage::Done(result) => Some(result),
+            Stage::Pending(_) => None,
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct List {
+    pub(super) entries: Vec<Entry>,
+    /// The entries before this one are known to be done.
+    pub(super) settled: usize,
+    /// The entries before this one report to the queue.
+    pub(super) enrolled: usize,
+    pub(super) queue: Option<QueueId>,
+    pub(super) reported: usize,
+}
+
+impl List {
+    pub(super) fn report(&mut self, state: &mut State, index: usize) -> Option<Result<Status>> {
+        let entry = &mut self.entries[index];
+        let result = entry.outcome(state)?.clone();
+        self.reported += usize::from(!std::mem::replace(&mut entry.is_reported, true));
+        Some(result)
+    }
+
+    pub(super) fn pending(&self, among: Range<usize>) -> impl Iterator<Item = RequestId> {
+        self.entries[among].iter().filter_map(|entry| match entry.stage {
+            Stage::Pending(id) => Some(id),
+            Stage::Done(_) => None,
+        })
+    }
+
+    /// Has every entry report to the queue.
+    pub(super) fn enrol(&mut self, state: &mut State) -> QueueId {
+        let queue = *self.queue.get_or_insert_with(|| state.listeners.open_queue());
+        for (index, entry) in self.entries.iter().enumerate().skip(self.enrolled) {
+            match entry.stage {
+                Stage::Pending(id) => state.listen(id, Listener::Queue(queue, index as u32)),
+                Stage::Done(_) => state.listeners.push(queue, index as u32),
+            }
+        }
+        self.enrolled = self.entries.len();
+        queue
+    }
+
+    pub(super) fn report_next(
+        &mut self,
+        state: &mut State,
+        queue: QueueId,
+    ) -> Option<(usize, Result<Status>)> {
+        loop {
+            let index = state.pop_finished(queue)? as usize;
+            if !self.entries[index].is_reported {
+                return Some((index, self.report(state, index)?));
+            }
+        }
+    }
+
+    /// Passes over the entries that have succeeded. True at the end, false at a failure.
+    #[inline]
+    pub(super) fn settle(&mut self, state: &mut State) -> Option<bool> {
+        // Taking a request erases its notice, which the queue may yet be waited on for.
+        if self.queue.is_some() {
+            state.route_finished();
+        }
+        let unsettled = &mut self.entries[self.settled..];
+        let Some(stop) = unsettled.iter_mut().position(|entry| !matches!(entry.outcome(state), Some(Ok(_))))
+        else {
+            self.settled = self.entries.len();
+            return Some(true);
+        };
+        self.settled += stop;
+        matches!(unsettled[stop].stage, Stage::Done(_)).then_some(false)
+    }
+
+    /// Passes over the entries whose buffers are free, or can be freed by copying.
+    pub(super) fn release(&mut self, state: &mut State) -> Option<()> {
+        for entry in &mut self.entries[self.settled..] {
+            entry.outcome(state);
+            if matches!(entry.stage, Stage::Pending(id) if !state.engine.detach_copy(id)) {
+                return None;
+            }
+            self.settled += 1;
+        }
+        Some(())
+    }
+}
