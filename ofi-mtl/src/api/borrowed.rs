@@ -90,15 +90,16 @@ impl<M: Mode> Channel<M> {
 
     #[inline(never)]
     fn finish_send(&self, id: RequestId, to: usize, mode: SendMode) -> Result<()> {
+        let hub = self.hub();
         if mode == SendMode::Synchronous
-            && let Some(result) = self.hub().with(|state| state.engine.acknowledged_now(id))
+            && let Some(result) = hub.while_lent(|| hub.with(|state| state.engine.acknowledged_now(id)))
         {
             return result.map(drop);
         }
         if !M::IS_SHARED && to == self.rank() && self.is_intra() {
-            return self.finish_send_to_self(id, mode);
+            return hub.while_lent(|| self.finish_send_to_self(id, mode));
         }
-        self.hub().finish_send(id, self.deadline).unwrap_or_else(|| Err(send_timed_out(to)))
+        hub.finish_send(id, self.deadline).unwrap_or_else(|| Err(send_timed_out(to)))
     }
 
     /// Whether this endpoint is the member that has its rank.
@@ -144,7 +145,7 @@ impl<M: Mode> Channel<M> {
     fn post_and_wait(&self, from: Option<usize>, tag: Option<i32>, sink: Sink) -> Result<Status> {
         let id = self.enter(|state, group: &Group| state.engine.recv(group, from, tag, sink))?;
         if self.hears_only_itself(from) {
-            return self.finish_recv_from_self(id, tag);
+            return self.hub().while_lent(|| self.finish_recv_from_self(id, tag));
         }
         self.hub().finish_recv(id, self.deadline).unwrap_or_else(|| Err(nothing_came(from, tag)))
     }

@@ -120,6 +120,15 @@ impl<M: Mode> Drop for ShutDownOnUnwind<'_, M> {
 }
 
 impl<M: Mode> Hub<M> {
+    /// Runs `body`, which makes progress while the engine refers to the caller's buffers.
+    #[inline(always)]
+    pub(super) fn while_lent<R>(&self, body: impl FnOnce() -> R) -> R {
+        let guard = ShutDownOnUnwind(self);
+        let result = body();
+        std::mem::forget(guard);
+        result
+    }
+
     /// Makes progress until `ready` gives a value, or gives `None` at the deadline.
     ///
     /// `ready` runs with the state locked. `interest` says which of other threads' doings can
@@ -131,16 +140,19 @@ impl<M: Mode> Hub<M> {
         interest: Interest,
         mut ready: impl FnMut(&mut State) -> Option<R>,
     ) -> Option<R> {
-        let guard = ShutDownOnUnwind(self);
-        let mut result = self.spin(&mut ready, &mut false);
-        if result.is_none() {
-            self.wait_long(deadline, interest, &mut |state| {
-                result = ready(state);
-                result.is_some()
-            });
-        }
-        std::mem::forget(guard);
-        result
+        self.while_lent(
+            #[inline(always)]
+            || {
+                let mut result = self.spin(&mut ready, &mut false);
+                if result.is_none() {
+                    self.wait_long(deadline, interest, &mut |state| {
+                        result = ready(state);
+                        result.is_some()
+                    });
+                }
+                result
+            },
+        )
     }
 
     /// As [`Self::wait`], with no deadline.
