@@ -90,6 +90,7 @@ fn simulate<W: Workload>(fixed: Range<u64>, rare_paths: &[&str]) {
 fn tagged_messages_survive_faults() {
     let rare_paths = [
         "abandoned operation",
+        "answer taken from a ring",
         "cancel in time",
         "cancel too late",
         "credit refused",

@@ -117,6 +117,50 @@ impl Tagged {
         }
     }
 
+    /// Looks once for the answer to a synchronous send, as a blocking one does.
+    fn look_for_answer(&mut self, job: &mut Job, rank: usize) {
+        let oldest = self.programs[rank].pending.iter().enumerate().find_map(|(slot, it)| {
+            match (it.subject, &it.owner) {
+                (Subject::Send { message, synchronous: true }, Owner::User(_)) => {
+                    Some((slot, it.id, message))
+                }
+                _ => None,
+            }
+        });
+        let Some((slot, id, message)) = oldest else { return };
+        // A ring is fast, so the receiver may answer while the sender is still in its call.
+        let Message { channel, to, tag, .. } = self.history.messages[message];
+        if to != rank && rank.max(to) < job.scenario.on_one_host && job.is_running(to) {
+            self.receive(job, Pattern { channel, from: Some(rank), to, tag: Some(tag) }, 256);
+            job.engine(to).progress();
+            self.collect(job, to);
+        }
+        let was_done = job.engine(rank).is_done(id);
+        let Some(result) = job.engine(rank).acknowledged_now(id) else { return };
+        trace!(job, "rank {rank} finds the answer to {id:?}: {result:?}");
+        if !was_done {
+            job.count("answer taken from a ring");
+        }
+        self.programs[rank].pending.remove(slot);
+        self.end_send(job, rank, message, true, result);
+    }
+
+    fn end_send(
+        &mut self,
+        job: &Job,
+        rank: usize,
+        message: usize,
+        synchronous: bool,
+        result: Result<Status>,
+    ) {
+        let message = &mut self.history.messages[message];
+        match result {
+            Err(error) => job.check_failure(rank, Some(message.to), &error),
+            Ok(_) if synchronous => message.acknowledged_after = Some(self.history.receives.len()),
+            Ok(_) => {}
+        }
+    }
+
     /// Most are made to match a message that has been sent.
     fn draw_pattern(&self, job: &mut Job, rank: usize) -> Pattern {
         let sent = self.history.messages.iter().filter(|message| message.to == rank);
@@ -337,7 +381,13 @@ impl Workload for Tagged {
                 let room = if job.rng.bool() { draw_len(job) } else { 4 * job.scenario.limits.max_msg_size };
                 self.receive(job, pattern, room);
             }
-            _ => self.send(job, rank),
+            _ => {
+                self.send(job, rank);
+                if job.rng.bool() {
+                    self.collect(job, rank);
+                    self.look_for_answer(job, rank);
+                }
+            }
         }
     }
 
@@ -368,11 +418,8 @@ impl Workload for Tagged {
                     self.end_receive(job, index, seen, Some((result, buffer)));
                 }
                 (Subject::Receive { index, .. }, ..) => self.end_receive(job, index, seen, None),
-                (Subject::Send { message, .. }, Some(Err(error)), _) => {
-                    job.check_failure(rank, Some(self.history.messages[message].to), &error);
-                }
-                (Subject::Send { message, synchronous: true }, Some(Ok(_)), _) => {
-                    self.history.messages[message].acknowledged_after = Some(self.history.receives.len());
+                (Subject::Send { message, synchronous }, Some(result), _) => {
+                    self.end_send(job, rank, message, synchronous, result);
                 }
                 (Subject::Send { .. }, ..) => {}
             }
