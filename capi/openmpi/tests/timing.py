@@ -2,31 +2,40 @@
 """Prints the wall times of HPC Challenge and LAMMPS on the component and on ob1, through shared memory."""
 
 import argparse
+import os
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import applications
 import jobs
 from jobs import OB1, SHARED_MEMORY, Route, require
 
-HPCC_ORDER = 1000
-LAMMPS_STEPS = 300
+HPCC_ORDER = 3000
+LAMMPS_STEPS = 5000
+# What every job pays for starting and ending.
+EMPTY_JOB = "LAMMPS with no input"
 
 
 def timed(application: str, route: Route, ranks: int, folder: Path) -> tuple[float, object]:
     """The seconds from mpirun's start to its end, and the results."""
-    is_hpcc = application == "hpcc"
-    if is_hpcc:
+    results: Callable[[], object]
+    if application == "hpcc":
         command = applications.prepare_hpcc(folder, ranks, HPCC_ORDER)
-    else:
+        results = partial(applications.hpcc_results, folder, HPCC_ORDER)
+    elif application == "LAMMPS":
         command = applications.prepare_lammps(folder, LAMMPS_STEPS)
+        results = partial(applications.lammps_results, folder)
+    else:
+        command, results = ["lmp", "-in", os.devnull, "-log", "none", "-screen", "none"], tuple
     began = time.monotonic()
     job = jobs.launch(route, ranks, command, folder)
     seconds = time.monotonic() - began
     require(job.returncode == 0, f"{application} failed on {route.name}", job.stderr)
-    return seconds, applications.hpcc_results(folder, HPCC_ORDER) if is_hpcc else applications.lammps_results(folder)
+    return seconds, results()
 
 
 def main() -> None:
@@ -36,7 +45,7 @@ def main() -> None:
     print(f"Seconds from mpirun's start to its end: the median of {rounds} alternating runs, and their range.\n")
     print("| program | ranks | ofi-mtl | ob1 |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
-        for application in ["hpcc", "LAMMPS"]:
+        for application in [EMPTY_JOB, "hpcc", "LAMMPS"]:
             for ranks in [2, 4]:
                 runs = [timed(application, route, ranks, Path(folder)) for route in [SHARED_MEMORY, OB1] * rounds]
                 require(all(results == runs[0][1] for _, results in runs), "the results differ", str(runs))
