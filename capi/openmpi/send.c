@@ -124,6 +124,8 @@ __attribute__((noinline)) static int send_buffered(ofirs_request *request, ompi_
         result = ofirs_result(code);
         if (code != OFI_MTL_OK || handle == OFI_MTL_REQUEST_DONE) finish(request, result);
     }
+    // The program has nothing to wait for, so the message must not linger in a burst's frame.
+    ofi_mtl_progress(ofirs_endpoint);
     return result;
 }
 

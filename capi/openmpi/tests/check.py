@@ -20,7 +20,7 @@ from jobs import OB1, SHARED_MEMORY, TCP_HOST, TCP_PROVIDER, TWO_NODES, Route, r
 ONE_NODE = [SHARED_MEMORY, TCP_HOST, TCP_PROVIDER]
 RULES = [
     *["order", "fairness", "progress", "matched_probes", "tags", "cancel", "persistent", "buffered"],
-    *["datatypes", "truncation", "intercommunicators", "reused_contexts", "many_sends"],
+    *["buffered_then_busy", "datatypes", "truncation", "intercommunicators", "reused_contexts", "many_sends"],
 ]
 HPCC_ORDER = 400
 LAMMPS_STEPS = 100

@@ -1,5 +1,7 @@
 // Very many requests, cancelled ones, persistent ones and buffered ones.
 
+#include <unistd.h>
+
 #include "rules.h"
 
 enum { MANY = 120000 };
@@ -164,4 +166,28 @@ void buffered(void) {
         free(values);
     }
     free(attached);
+}
+
+// Rank 0 makes no MPI call after its buffered sends, until rank 1 has removed a file to say that they came.
+void buffered_then_busy(void) {
+    enum { MESSAGES = 20, ROOM = MESSAGES * (sizeof(int) + MPI_BSEND_OVERHEAD), LOOKS = 20000 };
+    static char attached[ROOM];
+    char sign[] = "buffered-XXXXXX";
+    int value;
+    if (rank == 0) {
+        CHECK(close(mkstemp(sign)) == 0);
+        MPI_Ssend(sign, sizeof sign, MPI_CHAR, 1, 0, WORLD);
+        MPI_Buffer_attach(attached, ROOM);
+        for (value = 0; value < MESSAGES; value++) MPI_Bsend(&value, 1, MPI_INT, 1, 1, WORLD);
+        for (int look = 0; access(sign, F_OK) == 0; look++) CHECK(look < LOOKS && usleep(1000) == 0);
+        void *detached;
+        MPI_Buffer_detach(&detached, &value);
+    } else if (rank == 1) {
+        MPI_Recv(sign, sizeof sign, MPI_CHAR, 0, 0, WORLD, IGNORE);
+        for (int expected = 0; expected < MESSAGES; expected++) {
+            MPI_Recv(&value, 1, MPI_INT, 0, 1, WORLD, IGNORE);
+            CHECK(value == expected);
+        }
+        CHECK(unlink(sign) == 0);
+    }
 }

@@ -36,6 +36,7 @@ int class_of(int code);
 void order(void), fairness(void), progress(void), matched_probes(void), tags(void);
 // requests.c
 void many_sends(void), many_receives(void), receive_limit(void), cancel(void), persistent(void), buffered(void);
+void buffered_then_busy(void);
 // data.c
 void datatypes(void), truncation(void), huge(void);
 // processes.c
