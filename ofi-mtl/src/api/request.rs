@@ -122,7 +122,7 @@ fn take_done(state: &mut State, id: RequestId) -> Result<Status> {
 impl<M: Mode> Channel<M> {
     /// Starts a [`send`](Self::send) of a buffer that the request owns. Errors come with the result.
     ///
-    /// A burst of these may share frames on the fabric, so the message can wait for this
+    /// These share frames on the fabric, so a message in or just after a burst can wait for this
     /// endpoint's next test, wait or [`progress`](crate::Endpoint::progress).
     #[inline]
     pub fn isend<B: Buffer>(&self, to: usize, tag: i32, buffer: B) -> Request<B, M> {

@@ -135,3 +135,26 @@ fn a_burst_shares_frames_and_a_lone_message_leaves_at_once() {
         Ok(job.endpoint.close()?)
     });
 }
+
+/// The first send after a long burst may wait for others, but not past the sender's next progress.
+#[test]
+fn a_lone_message_after_a_burst_leaves_at_the_next_progress() {
+    const BURST: u64 = 64;
+    let route = Route::host("tcp");
+    ranks(&route, 2).run(|| {
+        let job = Job::new(route.join_on_one_host()?);
+        small_traffic(&job.world)?;
+        job.settle()?;
+        if job.rank == 0 {
+            finish((0..BURST).map(|seed| job.isend(1, 1, seed, 8)))?;
+            let before = job.endpoint.counters().frames_sent;
+            let lone = job.isend(1, 1, BURST, 8);
+            job.endpoint.progress();
+            assert_eq!(job.endpoint.counters().frames_sent, before + 1);
+            finish([lone])?;
+        } else {
+            (0..=BURST).for_each(|seed| job.expect(0, 1, seed, 8));
+        }
+        Ok(job.endpoint.close()?)
+    });
+}
