@@ -7,7 +7,7 @@ use tag_layout::InternalKind;
 
 use super::fabric::{FRAME_OVERHEAD, frame_bytes};
 use super::rails::RailPath;
-use crate::engine::{Engine, NO_PEER, PeerId, RequestId, Token};
+use crate::engine::{Engine, NO_PEER, PeerId, RequestId, SendMode, Token};
 use crate::transport::rail::{Label, Outcome, Refusal};
 use crate::wire::card::Card;
 use crate::wire::record::{FrameHeader, HEADER_BYTES, Header, kind, split_record};
@@ -160,9 +160,14 @@ impl Engine {
         self.peers[peer].frames.get_or_insert_default()
     }
 
-    /// Whether a non-blocking send that was just staged may wait for others. The first after a pause
-    /// may not. Nor may the first after a poll, unless the program is sending burst after burst.
-    pub(crate) fn continues_burst(&mut self, peer: PeerId) -> bool {
+    /// Whether a send that was just staged may wait for others. Only a batched one may, and not the
+    /// first after a pause. Nor may the first after a poll, unless the program is sending burst after burst.
+    #[inline]
+    pub(crate) fn continues_burst(&mut self, peer: PeerId, mode: SendMode) -> bool {
+        if mode != SendMode::Batched {
+            self.frames(peer).burst = 0;
+            return false;
+        }
         let (poll, now) = (self.fabric.epoch, (self.clock)());
         let frames = self.peers[peer].frames.get_or_insert_default();
         let (last_poll, last_time) = std::mem::replace(&mut frames.last_send, (poll, now));

@@ -98,7 +98,7 @@ impl Engine {
             self.peers[peer].backlog.push_back(id);
             self.list(peer);
         }
-        if self.peers[peer].frames.is_some() && !(mode == SendMode::Batched && self.continues_burst(peer)) {
+        if self.peers[peer].frames.is_some() && !self.continues_burst(peer, mode) {
             self.pump_if_listed(peer);
         }
         let Some(outcome) = self.take(id) else { return Ok(Some(id)) };
