@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tag_layout::InternalKind;
 
-use super::fabric::{FRAME_OVERHEAD, frame_bytes};
+use super::fabric::{FRAME_OVERHEAD, Fabric, frame_bytes};
 use super::rails::RailPath;
 use crate::engine::{Engine, NO_PEER, PeerId, RequestId, SendMode, Token};
 use crate::transport::rail::{Label, Outcome, Refusal};
@@ -68,7 +68,18 @@ impl Frames {
     }
 
     pub(crate) fn owes_report(&self) -> bool {
-        self.reported != self.expected
+        self.unreported() > 0
+    }
+
+    fn unreported(&self) -> u64 {
+        self.expected - self.reported
+    }
+
+    #[inline(never)]
+    fn release_retained(&mut self, acknowledged: u64, fabric: &mut Fabric) {
+        let done = self.retained.len().min(acknowledged as usize);
+        self.sent = self.sent.saturating_sub(done);
+        self.retained.drain(..done).for_each(|id| fabric.release(id));
     }
 
     pub(crate) fn is_delivered(&self) -> bool {
@@ -137,6 +148,25 @@ impl Engine {
         false
     }
 
+    /// Sends a frame of one record at once, or does nothing. Only for a link with no other output.
+    #[inline(always)]
+    pub(crate) fn send_lone_frame(&mut self, peer: PeerId, header: Header, payload: &[u8]) -> bool {
+        let link = &self.peers[peer];
+        // The first frame begins with a HELLO, and with several rails `flush` may keep one that has not left.
+        if link.listed || link.frames.as_ref().is_none_or(|it| it.is_unused()) || self.fabric.is_redundant() {
+            return false;
+        }
+        let id = self.fabric.new_frame(peer, self.frame_bits(header));
+        self.fabric.frames[id as usize].append(header, &[], payload);
+        let frames = self.frames(peer);
+        (frames.staged, frames.burst) = (Some(id), 0);
+        let left = self.flush(peer);
+        if !left && let Some(id) = self.frames(peer).staged.take() {
+            self.fabric.release(id);
+        }
+        left
+    }
+
     /// A frame's match bits name its sender and, by its first record, its kind and transfer.
     fn frame_bits(&self, first: Header) -> u64 {
         let (kind, ticket) = match first.kind() {
@@ -181,7 +211,7 @@ impl Engine {
         let (name, redundant) = (self.name, self.fabric.is_redundant());
         let frames = self.frames(peer);
         let Some(id) = frames.staged else { return true };
-        if frames.retained.len() >= WINDOW || frames.sent < frames.retained.len() {
+        if redundant && (frames.retained.len() >= WINDOW || frames.sent < frames.retained.len()) {
             return false;
         }
         let header = FrameHeader::new(frames.key, name, frames.next_sequence, frames.expected);
@@ -239,7 +269,19 @@ impl Engine {
         None
     }
 
+    #[inline]
     pub(super) fn pump_frames(&mut self, peer: PeerId) -> bool {
+        let mut moved = self.fabric.is_redundant() && self.resend_retained(peer);
+        moved |= self.frames(peer).staged.is_some() && self.flush(peer);
+        if self.frames(peer).report_now {
+            self.report(peer);
+        }
+        moved
+    }
+
+    /// Sends the retained frames that the current rail has not had. True if any left.
+    #[inline(never)]
+    fn resend_retained(&mut self, peer: PeerId) -> bool {
         let (frames, mut moved) = (self.frames(peer), false);
         // Replayed frames carry old acknowledgements, and the peer's own replay ends only at a new one.
         if frames.report_now && frames.sent < frames.retained.len() {
@@ -254,10 +296,6 @@ impl Engine {
             self.frames(peer).sent = sent + 1;
             self.counters.frames_replayed += 1;
             moved = true;
-        }
-        moved |= self.frames(peer).staged.is_some() && self.flush(peer);
-        if self.frames(peer).report_now {
-            self.report(peer);
         }
         moved
     }
@@ -299,18 +337,43 @@ impl Engine {
             peer = self.peer_named(header.sender());
             (self.fabric.last_sender, self.fabric.poll_mask) = (peer, 0);
         }
-        if self.peers[peer].health.is_severed() {
+        let link = &mut self.peers[peer];
+        if link.health.is_severed() {
             return None;
         }
-        self.peers[peer].health.heard = true;
-        self.take_acknowledgement(peer, header.acknowledged);
+        link.health.heard = true;
+        let frames = link.frames.get_or_insert_default();
+        if header.acknowledged > frames.acknowledged && header.acknowledged <= frames.next_sequence {
+            let newly =
+                header.acknowledged - std::mem::replace(&mut frames.acknowledged, header.acknowledged);
+            if !frames.retained.is_empty() {
+                frames.release_retained(newly, &mut self.fabric);
+            }
+        }
         if records.is_empty() {
             return Some(());
         }
+        if header.sequence == frames.expected && frames.early.is_empty() {
+            frames.expected += 1;
+            self.consume(peer, records);
+        } else {
+            self.put_in_order(peer, rail, header.sequence, records)?;
+        }
+        // A peer that is closing waits until its last frame is acknowledged, and credit may follow its goodbye.
+        if self.peers[peer].health.silence.is_some()
+            || self.fabric.is_redundant() && self.frames(peer).unreported() >= WINDOW as u64 / 4
+        {
+            self.request_report(peer);
+        }
+        Some(())
+    }
+
+    /// Keeps a frame until its turn, and consumes those whose turn has come. `None` if it was dropped.
+    #[cold]
+    fn put_in_order(&mut self, peer: PeerId, rail: usize, sequence: u64, records: &[u8]) -> Option<()> {
         let frames = self.frames(peer);
-        match header.sequence.checked_sub(frames.expected) {
-            Some(0) => self.consume(peer, records),
-            Some(1..MAX_EARLY) => drop(frames.early.insert(header.sequence, records.to_vec())),
+        match sequence.checked_sub(frames.expected) {
+            Some(..MAX_EARLY) => drop(frames.early.insert(sequence, records.to_vec())),
             Some(_) => return None,
             None => {
                 // The sender missed an acknowledgement, and has found a rail that works.
@@ -319,13 +382,11 @@ impl Engine {
                 return None;
             }
         }
-        while let Some(records) = self.next_early(peer) {
+        while let frames = self.frames(peer)
+            && let Some(records) = frames.early.remove(&frames.expected)
+        {
+            frames.expected += 1;
             self.consume(peer, &records);
-        }
-        // A peer that is closing waits until its last frame is acknowledged, and credit may follow its goodbye.
-        let (leaving, frames) = (self.peers[peer].health.silence.is_some(), self.frames(peer));
-        if leaving || frames.expected - frames.reported >= WINDOW as u64 / 4 && self.fabric.is_redundant() {
-            self.request_report(peer);
         }
         Some(())
     }
@@ -337,14 +398,8 @@ impl Engine {
         }
     }
 
-    fn next_early(&mut self, peer: PeerId) -> Option<Vec<u8>> {
-        let frames = self.frames(peer);
-        let first = frames.early.first_entry()?;
-        (*first.key() == frames.expected).then(|| first.remove())
-    }
-
+    #[inline(always)]
     fn consume(&mut self, peer: PeerId, mut records: &[u8]) {
-        self.frames(peer).expected += 1;
         while !records.is_empty() {
             // Only a HELLO may come from a peer whose address is not known.
             let understood = split_record(records)
@@ -354,16 +409,6 @@ impl Engine {
                 Some(rest) => records = rest,
                 None => return self.peer_broke_protocol(peer),
             }
-        }
-    }
-
-    fn take_acknowledgement(&mut self, peer: PeerId, count: u64) {
-        let frames = self.peers[peer].frames.get_or_insert_default();
-        if count > frames.acknowledged && count <= frames.next_sequence {
-            let done = frames.retained.len().min((count - frames.acknowledged) as usize);
-            frames.acknowledged = count;
-            frames.sent = frames.sent.saturating_sub(done);
-            frames.retained.drain(..done).for_each(|id| self.fabric.release(id));
         }
     }
 

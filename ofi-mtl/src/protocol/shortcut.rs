@@ -58,9 +58,11 @@ impl Engine {
             }
         } else if source.len() > SHORT && self.send_now(group, to, tag, source) {
             return Ok(None);
-        } else if mode == SendMode::Batched
-            && let Some(id) = self.send_in_burst(group, to, tag, source)
-        {
+        } else if mode == SendMode::Immediate {
+            if self.send_alone(group, to, tag, source).is_some() {
+                return Ok(None);
+            }
+        } else if let Some(id) = self.send_in_burst(group, to, tag, source) {
             return Ok(Some(id));
         }
         self.send_slowly(group, to, tag, source, mode)
@@ -86,15 +88,32 @@ impl Engine {
         Some(send)
     }
 
+    /// The peer, and its reserve of credit afterwards, if a message of this length may go as one record now.
+    #[inline(always)]
+    fn clear_to_frame(&self, group: &Group, to: usize, len: usize) -> Option<(PeerId, usize)> {
+        let id = self.linked_peer_in(group, to)?;
+        let peer = &self.peers[id];
+        let is_plain = len < peer.short_limit && peer.backlog.is_empty() && self.provider.is_none();
+        Some((id, peer.account.reserve.checked_sub(cost(len)).filter(|_| is_plain)?))
+    }
+
+    /// Sends a message in a frame of its own, with no request.
+    #[inline(always)]
+    fn send_alone(&mut self, group: &Group, to: usize, tag: i32, source: Source) -> Option<()> {
+        let (id, reserve) = self.clear_to_frame(group, to, source.len())?;
+        self.send_lone_frame(id, group.message(tag).header(kind::EAGER), source.bytes()).then(|| {
+            self.peers[id].account.reserve = reserve;
+            self.counters.messages_sent += 1;
+            self.look_after(id);
+        })
+    }
+
     /// Adds a message to the frame of a burst that is under way on the fabric.
     #[inline(always)]
     fn send_in_burst(&mut self, group: &Group, to: usize, tag: i32, source: Source) -> Option<RequestId> {
-        let (id, key) = (self.linked_peer_in(group, to)?, group.message(tag));
-        let peer = &self.peers[id];
+        let ((id, reserve), key) = (self.clear_to_frame(group, to, source.len())?, group.message(tag));
         // A full frame leaves by the general path, which brings the program back to the timers.
-        let reserve = peer.account.reserve.checked_sub(cost(source.len()))?;
-        let is_plain = source.len() < peer.short_limit && peer.backlog.is_empty() && self.provider.is_none();
-        if !(is_plain && self.extend_burst(id, key.header(kind::EAGER), source.bytes())) {
+        if !self.extend_burst(id, key.header(kind::EAGER), source.bytes()) {
             return None;
         }
         self.peers[id].account.reserve = reserve;
