@@ -111,6 +111,7 @@ impl Fabric {
         self.frames.len() - self.free_frames.len()
     }
 
+    #[inline]
     pub(super) fn new_frame(&mut self, peer: PeerId, bits: u64) -> u32 {
         let id = self.free_frames.pop().unwrap_or_else(|| {
             self.frames.push(Frame {
@@ -189,6 +190,7 @@ impl Engine {
     }
 
     /// Work that must not happen in the middle of a batch of completions.
+    #[inline]
     pub(crate) fn care_for_rails(&mut self) -> bool {
         self.fabric.needs_care = false;
         let reopened = self.fabric.is_redundant() && self.reopen_due_rails();

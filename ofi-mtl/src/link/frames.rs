@@ -168,6 +168,7 @@ impl Engine {
     }
 
     /// A frame's match bits name its sender and, by its first record, its kind and transfer.
+    #[inline(always)]
     fn frame_bits(&self, first: Header) -> u64 {
         let (kind, ticket) = match first.kind() {
             kind::SYNC_ACK => (InternalKind::SyncAck, first.arguments()[0]),
@@ -178,6 +179,7 @@ impl Engine {
     }
 
     /// Keeps the low bits of each number, which tell apart all that can be in flight at once.
+    #[inline(always)]
     pub(crate) fn internal_bits(&self, kind: InternalKind, peer: u32, transfer: u64) -> u64 {
         let layout = self.layout;
         layout
@@ -185,7 +187,7 @@ impl Engine {
             .expect("both are masked")
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn frames(&mut self, peer: PeerId) -> &mut Frames {
         self.peers[peer].frames.get_or_insert_default()
     }
@@ -239,6 +241,7 @@ impl Engine {
         true
     }
 
+    #[inline(always)]
     fn transmit(&mut self, peer: PeerId, id: u32) -> Attempt {
         let rail = self.frames(peer).current;
         let Some(to) = self.route(peer, rail) else { return Attempt::Busy };
@@ -402,12 +405,13 @@ impl Engine {
     fn consume(&mut self, peer: PeerId, mut records: &[u8]) {
         while !records.is_empty() {
             // Only a HELLO may come from a peer whose address is not known.
-            let understood = split_record(records)
-                .filter(|(header, ..)| self.peers[peer].linked || header.kind() == kind::HELLO)
-                .and_then(|(header, body, rest)| self.dispatch(peer, header, body).map(|()| rest));
-            match understood {
-                Some(rest) => records = rest,
-                None => return self.peer_broke_protocol(peer),
+            if let Some((header, body, rest)) = split_record(records)
+                && (self.peers[peer].linked || header.kind() == kind::HELLO)
+                && self.dispatch(peer, header, body).is_some()
+            {
+                records = rest;
+            } else {
+                return self.peer_broke_protocol(peer);
             }
         }
     }
