@@ -182,32 +182,35 @@ impl<'a, M: Mode> Round<'a, M> {
         into: Option<(usize, &mut [u8])>,
     ) -> Option<usize> {
         let (hub, tag) = (self.hub, self.tag + lane);
-        let send = out.map(|(to, data)| {
-            // SAFETY: `finish_send` below returns only once the engine has let go.
-            let source = unsafe { source_of(data) };
-            (to, hub.with(|state| state.engine.send(&self.group, to, tag, source, SendMode::Immediate)))
-        });
-        let received = into.and_then(|(from, buffer)| {
-            // SAFETY: `finish_recv` returns only once the engine has let go.
-            let sink = unsafe { sink_of(buffer) };
-            let result = hub.with(|state| state.engine.recv_now(&self.group, Some(from), Some(tag), sink));
-            let result = result.map(Ok).or_else(|| {
-                match hub.with(|state| state.engine.recv(&self.group, Some(from), Some(tag), sink)) {
-                    Ok(id) => hub.finish_recv(id, self.deadline),
-                    Err(error) => Some(Err(error)),
-                }
+        hub.while_lent(|| {
+            let send = out.map(|(to, data)| {
+                // SAFETY: `finish_send` below returns only once the engine has let go.
+                let source = unsafe { source_of(data) };
+                (to, hub.with(|state| state.engine.send(&self.group, to, tag, source, SendMode::Immediate)))
             });
-            if result.is_none() {
-                self.discard(from, lane);
+            let received = into.and_then(|(from, buffer)| {
+                // SAFETY: `finish_recv` returns only once the engine has let go.
+                let sink = unsafe { sink_of(buffer) };
+                let result =
+                    hub.with(|state| state.engine.recv_now(&self.group, Some(from), Some(tag), sink));
+                let result = result.map(Ok).or_else(|| {
+                    match hub.with(|state| state.engine.recv(&self.group, Some(from), Some(tag), sink)) {
+                        Ok(id) => hub.finish_recv(id, self.deadline),
+                        Err(error) => Some(Err(error)),
+                    }
+                });
+                if result.is_none() {
+                    self.discard(from, lane);
+                }
+                self.check(result, from)
+            });
+            match send {
+                Some((to, Ok(Some(id)))) => _ = self.check(hub.finish_send(id, self.deadline), to),
+                Some((_, Err(error))) => self.fail(error),
+                _ => {}
             }
-            self.check(result, from)
-        });
-        match send {
-            Some((to, Ok(Some(id)))) => _ = self.check(hub.finish_send(id, self.deadline), to),
-            Some((_, Err(error))) => self.fail(error),
-            _ => {}
-        }
-        received.map(|status| status.bytes())
+            received.map(|status| status.bytes())
+        })
     }
 
     /// Sends a copy and does not wait. The round has failed already, so an error adds nothing.
