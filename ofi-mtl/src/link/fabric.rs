@@ -11,14 +11,18 @@ pub(crate) const MAX_RAILS: usize = 8;
 /// Beside its payload, a frame has room for its header, a record's header and a prefix.
 pub(crate) const FRAME_OVERHEAD: usize = FRAME_HEADER_BYTES + HEADER_BYTES + 48;
 const FRAME_BYTES: usize = FRAME_OVERHEAD + (64 << 10);
-/// The receives that each rail keeps posted for frames.
-pub(crate) const STANDING_RECEIVES: usize = 16;
 const SPARE_FRAMES: usize = 64;
 /// While no peer is on the fabric, it is polled once in this many times.
 const IDLE_POLLS: u32 = 4096;
 
 pub(crate) fn frame_bytes(max_msg_size: u64) -> usize {
     max_msg_size.min(FRAME_BYTES as u64) as usize
+}
+
+/// The receives that a rail keeps posted for frames. They outnumber what a poll takes in, or a flood of
+/// small frames would pile up in the provider, beyond the unexpected limit.
+pub(crate) fn standing_receives(limits: RailLimits) -> usize {
+    16 + limits.read_ahead
 }
 
 pub(crate) struct OpenRail {
@@ -77,12 +81,11 @@ pub(crate) struct Fabric {
 impl Fabric {
     pub(crate) fn new(rails: Vec<Box<dyn Rail>>, max_msg_size: u64) -> Self {
         let frame_bytes = frame_bytes(max_msg_size);
-        let open = |port: Box<dyn Rail>| OpenRail {
-            limits: port.limits(),
-            port,
-            landing: (0..STANDING_RECEIVES).map(|_| Block::new(vec![0; frame_bytes])).collect(),
-            unposted: (0..STANDING_RECEIVES as u32).collect(),
-            reopen_at: None,
+        let open = |port: Box<dyn Rail>| {
+            let limits = port.limits();
+            let slots = 0..standing_receives(limits) as u32;
+            let landing = slots.clone().map(|_| Block::new(vec![0; frame_bytes])).collect();
+            OpenRail { limits, port, landing, unposted: slots.collect(), reopen_at: None }
         };
         Self {
             poll_mask: if rails.is_empty() { u32::MAX } else { IDLE_POLLS - 1 },

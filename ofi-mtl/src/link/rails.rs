@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::fabric::STANDING_RECEIVES;
+use super::fabric::standing_receives;
 use crate::engine::{Engine, PeerId};
 use crate::log::log;
 use crate::transport::rail::{Outcome, Route};
@@ -203,7 +203,7 @@ impl Engine {
         let open = &mut self.fabric.rails[rail];
         let reopened = open.port.reopen();
         open.reopen_at = reopened.is_err().then_some(self.timers.attention + REOPEN_RETRY);
-        open.unposted = (0..STANDING_RECEIVES as u32).collect();
+        open.unposted = (0..standing_receives(open.limits) as u32).collect();
         self.card.rails[rail].epoch += 1;
         match reopened {
             Ok(()) => {

@@ -4,14 +4,14 @@ use tag_layout::{Family, Layout};
 
 use super::{Place, Setup, is_local};
 use crate::config::{Config, LayoutChoice, Matching};
-use crate::link::fabric::STANDING_RECEIVES;
+use crate::link::fabric::standing_receives;
 use crate::matching::provider::ProviderMatcher;
 use crate::transport::fabric::Opened;
 use crate::wire::card::Matcher;
 use crate::{Error, ErrorKind, Result};
 
-/// Receives that users cannot take up, so that matched transfers always go on.
-const RESERVED_RECEIVES: usize = STANDING_RECEIVES + 64;
+/// Receives beside the standing ones that users cannot take up, so that matched transfers always go on.
+const RESERVED_RECEIVES: usize = 64;
 
 pub(crate) struct Choice {
     pub(crate) matcher: Matcher,
@@ -61,7 +61,8 @@ fn on_provider(config: &Config, place: Place, rail: &Opened, setup: &mut Setup) 
     if limits.cq_data_bytes < 4 {
         return Err("it has no completion data of four bytes, or cannot peek".into());
     }
-    let room = limits.receive_room.checked_sub(RESERVED_RECEIVES).ok_or("it holds too few receives")?;
+    let reserved = standing_receives(limits) + RESERVED_RECEIVES;
+    let room = limits.receive_room.checked_sub(reserved).ok_or("it holds too few receives")?;
     let fit = |family| {
         if family == Family::SourceInData && (rail.needs_source_in_tag || !limits.directed_receive) {
             return Err(

@@ -107,6 +107,7 @@ impl Scenario {
                 inject_size: 64,
                 max_msg_size: 384,
                 receive_room: 1 << 14,
+                read_ahead: 0,
                 directed_receive: true,
                 remote_read: true,
             },

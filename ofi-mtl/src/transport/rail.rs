@@ -15,6 +15,8 @@ pub(crate) struct RailLimits {
     pub(crate) max_msg_size: usize,
     /// How many receives may be posted at once.
     pub(crate) receive_room: usize,
+    /// How many messages one poll may take off the wire, each into a large buffer if no receive is posted.
+    pub(crate) read_ahead: usize,
     /// Whether a receive that names a sender matches only that sender, whatever its CQ data.
     pub(crate) directed_receive: bool,
     /// Whether `register` and `read` work.

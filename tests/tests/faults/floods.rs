@@ -114,6 +114,14 @@ fn several_senders_share_the_limit() {
     });
 }
 
+/// rxm gives 16 KiB to each frame that finds no receive posted, however small the frame is.
+#[test]
+fn small_frames_do_not_pile_up_in_the_provider() {
+    each_way(Load::Busy, vec![Way::host("tcp")], |case| {
+        case.run(limited(case, 6, LIMIT), || blocking_flood(case, 5, 8));
+    });
+}
+
 /// Rank 1 starts `count` sends and one more. Rank 0 receives that first, calls `at_peak` and takes the rest.
 fn last_one_first(case: &Case, len: usize, count: usize, at_peak: impl Fn(&Endpoint, &Growth)) -> Outcome {
     let endpoint = case.join()?;

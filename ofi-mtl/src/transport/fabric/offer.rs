@@ -188,6 +188,7 @@ impl Offer {
             inject_size: tx.inject_size.min(ep.max_msg_size),
             max_msg_size: ep.max_msg_size,
             receive_room: if unbounded { rx.size.max(RECEIVE_ROOM) } else { rx.size },
+            read_ahead: quirks.read_ahead,
             directed_receive: granted(FI_DIRECTED_RECV),
             remote_read: granted(FI_RMA),
         };

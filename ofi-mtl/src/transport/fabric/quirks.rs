@@ -23,6 +23,8 @@ pub(super) struct Quirks {
     pub(super) wait_fd: bool,
     /// Whether a full completion queue spills into a list. Otherwise it is sized for every operation.
     pub(super) elastic_cq: bool,
+    /// See [`RailLimits::read_ahead`](crate::transport::rail::RailLimits::read_ahead).
+    pub(super) read_ahead: usize,
     /// Before this version, a send of more bytes than this completes only once it is matched.
     pub(super) eager_size_before: Option<(Version, usize)>,
     /// Before this version, no send may be longer than this, whatever the provider reports.
@@ -62,6 +64,7 @@ const UNKNOWN: Quirks = Quirks {
     peek_since: ALWAYS,
     wait_fd: false,
     elastic_cq: false,
+    read_ahead: 0,
     eager_size_before: None,
     send_size_before: None,
     lazy_inject: false,
@@ -75,6 +78,7 @@ const UNKNOWN: Quirks = Quirks {
 const ADAPTER: Quirks = Quirks { automatic: true, ..UNKNOWN };
 const SOFTWARE: Quirks = Quirks { elastic_cq: true, ..UNKNOWN };
 const RXM: Quirks = Quirks {
+    read_ahead: 32,
     wait_fd: true,
     unbounded_receives_since: (2, 0),
     eager_size_before: Some(((2, 0), 16 << 10)),
