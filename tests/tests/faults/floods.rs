@@ -81,7 +81,7 @@ fn blocking_flood(case: &Case, senders: usize, len: usize) -> Outcome {
         for index in 0..count {
             world.send(0, tag_of(index), messages.get(world.rank(), index))?;
         }
-        return Ok(endpoint.close()?);
+        return leave(endpoint);
     }
     let (mut buffer, growth) = (payload::blank(len), Growth::from_now());
     board::post("measuring");
@@ -97,6 +97,14 @@ fn blocking_flood(case: &Case, senders: usize, len: usize) -> Outcome {
         *index += 1;
     }
     growth.check();
+    leave(endpoint)
+}
+
+/// On rxm the limit holds only while no peer closes, as `docs/guarantees.md` says, so there all stay to the end.
+fn leave(endpoint: Endpoint) -> Outcome {
+    if endpoint.setup().rails.iter().any(|rail| rail.contains("ofi_rxm")) {
+        endpoint.world().barrier()?;
+    }
     Ok(endpoint.close()?)
 }
 
