@@ -252,6 +252,7 @@ impl Engine {
                 continue;
             };
             let (acknowledged, current) = (frames.acknowledged, frames.current);
+            let last_attempt = frames.stall.map_or(now, |(_, since, _)| since);
             frames.stall = match frames.stall {
                 _ if frames.is_delivered() && !frames.report_now => None,
                 Some((seen, since, patience)) if seen == acknowledged && now < since + patience => {
@@ -268,6 +269,7 @@ impl Engine {
                 self.request_report(peer);
             }
             if overdue && !self.peers[peer].health.is_severed() {
+                self.peers[peer].health.end_outage_before(last_attempt);
                 self.replay(peer, current + 1);
             }
         }

@@ -67,6 +67,11 @@ impl Health {
         }
     }
 
+    /// If some rail has worked ever since an attempt to send, later errors begin a new outage.
+    pub(super) fn end_outage_before(&mut self, attempt: Duration) {
+        self.outage.take_if(|(_, latest)| *latest < attempt);
+    }
+
     pub(crate) fn state(&self) -> PeerState {
         match self.silence.as_ref().map(Error::kind) {
             None => PeerState::Alive,
