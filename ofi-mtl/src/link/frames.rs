@@ -6,7 +6,7 @@ use std::time::Duration;
 use tag_layout::InternalKind;
 
 use super::fabric::{FRAME_OVERHEAD, Fabric, frame_bytes};
-use super::rails::RailPath;
+use super::rails::{RailPath, Stall};
 use crate::engine::{Engine, NO_PEER, PeerId, RequestId, SendMode, Token};
 use crate::transport::rail::{Label, Outcome, Refusal};
 use crate::wire::card::Card;
@@ -50,8 +50,7 @@ pub(crate) struct Frames {
     /// With several rails, the frames from `acknowledged` on. The first `sent` are on the current rail.
     pub(super) retained: VecDeque<u32>,
     pub(super) sent: usize,
-    /// The acknowledgements and the attention when the link was last seen to move, and how long to wait.
-    pub(super) stall: Option<(u64, Duration, Duration)>,
+    pub(super) stall: Option<Stall>,
     /// The attention before which it does not follow the peer to another rail again.
     pub(super) settled_at: Duration,
 

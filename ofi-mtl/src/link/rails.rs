@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use super::fabric::standing_receives;
+use super::frames::Frames;
 use crate::engine::{Engine, PeerId};
 use crate::log::log;
 use crate::transport::rail::{Outcome, Route};
@@ -15,6 +16,9 @@ use crate::{Error, ErrorKind};
 /// A frame that is not acknowledged in this time is replayed. A busy peer makes the time double.
 pub(super) const OVERDUE: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(120)..=Duration::from_secs(4);
+/// The time shrinks again over this many frames, not at the first. On a slow link each needless replay
+/// would otherwise delay the acknowledgements enough to cause the next.
+const FRAMES_TO_RECOVER: u32 = 4096;
 /// How long a rail is passed over after an error on it.
 const SHUN: Duration = Duration::from_millis(500);
 const REOPEN_RETRY: Duration = Duration::from_millis(200);
@@ -33,6 +37,39 @@ pub(crate) struct RailPath {
 impl RailPath {
     pub(super) fn new(card: RailCard) -> Self {
         Self { card, route: None, down: false, shunned_until: Duration::ZERO }
+    }
+}
+
+/// The wait for an acknowledgement.
+#[derive(Clone, Copy)]
+pub(super) struct Stall {
+    acknowledged: u64,
+    /// The attention at the last acknowledgement or replay.
+    since: Duration,
+    patience: Duration,
+}
+
+impl Frames {
+    /// Called at each tick. True if it is time for a replay.
+    fn is_overdue(&mut self, now: Duration) -> bool {
+        let acknowledged = self.acknowledged;
+        if self.is_delivered() && !self.report_now {
+            self.stall = None;
+            return false;
+        }
+        let stall = self.stall.get_or_insert(Stall { acknowledged, since: now, patience: *OVERDUE.start() });
+        let overdue = stall.acknowledged == acknowledged && now >= stall.since + stall.patience;
+        let patience = if overdue {
+            2 * stall.patience
+        } else if stall.acknowledged != acknowledged {
+            let moved = (acknowledged - stall.acknowledged).min(FRAMES_TO_RECOVER.into()) as u32;
+            stall.patience - stall.patience * moved / FRAMES_TO_RECOVER
+        } else {
+            return false;
+        };
+        *stall =
+            Stall { acknowledged, since: now, patience: patience.clamp(*OVERDUE.start(), *OVERDUE.end()) };
+        overdue
     }
 }
 
@@ -93,7 +130,8 @@ impl Engine {
     pub(super) fn follow(&mut self, peer: PeerId, rail: usize) {
         let (now, frames) = (self.timers.attention, self.frames(peer));
         if frames.current != rail && now >= frames.settled_at && self.is_healthy(peer, rail) {
-            self.frames(peer).settled_at = now + *OVERDUE.start();
+            let frames = self.frames(peer);
+            frames.settled_at = now + frames.stall.map_or(*OVERDUE.start(), |stall| stall.patience);
             self.replay(peer, rail);
         }
     }
@@ -251,20 +289,8 @@ impl Engine {
             else {
                 continue;
             };
-            let (acknowledged, current) = (frames.acknowledged, frames.current);
-            let last_attempt = frames.stall.map_or(now, |(_, since, _)| since);
-            frames.stall = match frames.stall {
-                _ if frames.is_delivered() && !frames.report_now => None,
-                Some((seen, since, patience)) if seen == acknowledged && now < since + patience => {
-                    frames.stall
-                }
-                Some((seen, _, patience)) if seen == acknowledged => {
-                    Some((seen, now, (2 * patience).min(*OVERDUE.end())))
-                }
-                _ => Some((acknowledged, now, *OVERDUE.start())),
-            };
-            let overdue =
-                frames.stall.is_some_and(|(_, since, patience)| since == now && patience > *OVERDUE.start());
+            let (current, last_attempt) = (frames.current, frames.stall.map_or(now, |stall| stall.since));
+            let overdue = frames.is_overdue(now);
             if frames.owes_report() {
                 self.request_report(peer);
             }

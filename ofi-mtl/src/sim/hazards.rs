@@ -150,3 +150,48 @@ fn copies_of_what_was_wrongly_reported_as_failed_are_dropped() {
         assert_eq!(job.wait(operation).0.unwrap_err().kind(), ErrorKind::Unreachable);
     }
 }
+
+/// Rank 1 is stopped meanwhile.
+fn run_rank_0_for(job: &mut Job, time: Time) {
+    let end = job.now() + time;
+    while job.now() < end {
+        job.round([0]);
+    }
+}
+
+#[test]
+fn two_brief_outages_do_not_add_up_to_the_link_timeout() {
+    let (mut job, groups) = two_rails();
+    let mut transfers = Vec::new();
+    for tag in [1, 2] {
+        job.world.lock().liars = vec![(0, 0, Lie::DropsAndFails), (0, 1, Lie::DropsAndFails)];
+        transfers.push(transfer(&mut job, &groups, [0, 1], tag, 200, SendMode::Synchronous));
+        run_rank_0_for(&mut job, 200 * MS);
+        job.world.lock().liars.clear();
+        run_rank_0_for(&mut job, 5000 * MS);
+    }
+    for (send, receive) in transfers {
+        job.expect_received(receive);
+        job.expect_sent(send);
+    }
+}
+
+#[test]
+fn needless_replays_do_not_crowd_out_the_traffic_on_a_slow_link() {
+    const MESSAGES: i32 = 400;
+    let (mut job, groups) = acquainted(Scenario { rails: 2, latency: 20 * MS, ..Scenario::calm(2) });
+    let mut transfers = Vec::new();
+    for tag in 0..MESSAGES {
+        transfers.push(transfer(&mut job, &groups, [0, 1], tag, 200, SendMode::Immediate));
+        transfers.push(transfer(&mut job, &groups, [1, 0], tag, 200, SendMode::Immediate));
+    }
+    run_rank_0_for(&mut job, 500 * MS);
+    for (send, receive) in transfers {
+        job.expect_received(receive);
+        job.expect_sent(send);
+    }
+    for rank in 0..2 {
+        let replayed = job.engine(rank).counters().frames_replayed;
+        assert!(replayed < 3 * MESSAGES as u64, "rank {rank} replayed {replayed} frames");
+    }
+}

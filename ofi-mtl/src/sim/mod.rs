@@ -131,13 +131,6 @@ fn windows_survive_faults() {
     simulate::<windows::Windows>(0..500, &rare_paths);
 }
 
-/// Every rail gives errors twice, seconds apart, and works in between while the peer is stopped.
-#[test]
-fn two_brief_outages_do_not_add_up_to_the_link_timeout() {
-    let tally = run::run::<tagged::Tagged>(244_068, false);
-    assert!(tally.contains_key("rail reopened"), "this seed no longer draws that run");
-}
-
 /// Each run has hash maps with keys of its own, so this also shows that their order does not matter.
 #[test]
 fn a_seed_repeats_its_run() {
