@@ -116,6 +116,11 @@ impl Job {
         self.partitions.contains(&[a, b]) || self.partitions.contains(&[b, a])
     }
 
+    pub(super) fn has_no_open_rail(&self, rank: usize) -> bool {
+        let world = self.world.lock();
+        world.hosts[rank].ports.iter().all(|&port| world.ports[port].closed)
+    }
+
     /// A cut can keep the kernel from saying that a peer has ended.
     pub(super) fn may_be_unreachable(&self, rank: usize, peer: usize) -> bool {
         let was_cut = self.scenario.faults.iter().any(|(_, fault)| matches!(fault, Fault::Cut { .. }));

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use super::job::Job;
-use super::scenario::{Fault, MS, Scenario, Time, one_in, pick};
+use super::scenario::{Fault, LINK_TIMEOUT, MS, Scenario, Time, one_in, pick};
 use super::world::{Cut, Tally, trace};
 use super::{Workload, audit};
 
@@ -139,7 +139,16 @@ impl<W: Workload> Run<W> {
                 let port = world.hosts[rank].ports[rail];
                 world.ports[port].broken = true;
             }
-            Fault::Pause { rank, lasts } => self.agendas[rank].paused_until = now + lasts,
+            Fault::Pause { rank, lasts } => {
+                self.agendas[rank].paused_until = now + lasts;
+                // A rank whose rails all failed to reopen cannot retry while it pauses.
+                if lasts > LINK_TIMEOUT && job.is_running(rank) && job.has_no_open_rail(rank) {
+                    let on_one_host = job.scenario.on_one_host;
+                    (0..self.agendas.len())
+                        .filter(|&peer| peer != rank && rank.max(peer) >= on_one_host)
+                        .for_each(|peer| self.inflict(Fault::Partition([rank, peer])));
+                }
+            }
             Fault::Kill(rank) if job.ranks[rank].engine.is_some() => {
                 job.ranks[rank].killed = true;
                 self.end(rank);

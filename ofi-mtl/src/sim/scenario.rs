@@ -11,7 +11,7 @@ use crate::transport::rail::RailLimits;
 pub(super) type Time = u64;
 pub(super) const MS: Time = 1000;
 /// Longer than any storm, so that only a partition may exhaust it.
-const LINK_TIMEOUT: Time = 4000 * MS;
+pub(super) const LINK_TIMEOUT: Time = 4000 * MS;
 
 pub(super) fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
