@@ -118,11 +118,17 @@ impl Route {
     /// As [`join`](Self::join), for a job on one host: also checks the path to every other rank.
     pub fn join_on_one_host(&self) -> ofi_mtl::Result<Endpoint> {
         let endpoint = self.join()?;
+        Self::check_paths_on_one_host(&endpoint)?;
+        Ok(endpoint)
+    }
+
+    /// Asking for a path links to the peer, so a test of first contact asks only afterwards.
+    pub fn check_paths_on_one_host(endpoint: &Endpoint) -> ofi_mtl::Result<()> {
         let path = if endpoint.setup().shared_memory { Path::SharedMemory } else { Path::Fabric };
         for rank in (0..endpoint.size()).filter(|&rank| rank != endpoint.rank()) {
             assert_eq!(endpoint.world().path(rank)?, path, "the path to rank {rank}");
         }
-        Ok(endpoint)
+        Ok(())
     }
 }
 

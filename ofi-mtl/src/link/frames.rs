@@ -116,8 +116,7 @@ impl Engine {
             Some(id) if self.fabric.frames[id as usize].len + HEADER_BYTES + len <= capacity => id,
             Some(_) => return self.flush(peer) && self.stage(peer, header, prefix, payload),
             None if frames.next_sequence == 0 && header.kind() != kind::HELLO => {
-                return self.stage(peer, Header::new(kind::HELLO, [0; 3]), &[], &self.card.encode())
-                    && self.stage(peer, header, prefix, payload);
+                return self.stage_hello(peer) && self.stage(peer, header, prefix, payload);
             }
             None => {
                 let bits = self.frame_bits(header);
@@ -129,6 +128,17 @@ impl Engine {
         };
         self.fabric.frames[id as usize].append(header, prefix, payload);
         true
+    }
+
+    #[cold]
+    fn stage_hello(&mut self, peer: PeerId) -> bool {
+        self.stage(peer, Header::new(kind::HELLO, [0; 3]), &[], &self.card.encode())
+    }
+
+    /// Sends the link's first frame, with its `HELLO`, if that has not left. True once it has.
+    pub(crate) fn greet(&mut self, peer: PeerId) -> bool {
+        let frames = self.frames(peer);
+        frames.next_sequence > 0 || (frames.staged.is_some() || self.stage_hello(peer)) && self.flush(peer)
     }
 
     /// Appends a record to a frame that is waiting for more, if the frame may go on waiting then.

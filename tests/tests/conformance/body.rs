@@ -74,17 +74,22 @@ impl Job {
     /// Runs the cases, each of which must leave nothing behind, and closes the endpoint.
     /// `OFI_MTL_TEST_CASE` picks those whose names contain it.
     pub(crate) fn run(self, cases: &[Case]) -> Outcome {
+        self.run_cases(cases)?;
+        Ok(self.endpoint.close()?)
+    }
+
+    fn run_cases(&self, cases: &[Case]) -> Outcome {
         let wanted = std::env::var("OFI_MTL_TEST_CASE").unwrap_or_default();
         let start = Instant::now();
         for (name, case) in cases.iter().filter(|(name, _)| name.contains(&wanted)) {
             eprintln!("{:7.3} s: {name}", start.elapsed().as_secs_f64());
-            case(&self).map_err(|error| format!("{name} failed: {error}"))?;
+            case(self).map_err(|error| format!("{name} failed: {error}"))?;
             self.world.barrier()?;
             assert_eq!(self.world.try_probe(Any, Any)?, None, "{name} left a message");
             assert_eq!(self.endpoint.snapshot().posted_receives(), 0, "{name} left a receive");
             self.world.barrier()?;
         }
-        Ok(self.endpoint.close()?)
+        Ok(())
     }
 }
 
@@ -115,10 +120,15 @@ pub(crate) fn ranks<'a>(route: &Route, size: usize) -> Ranks<'a> {
     route.ranks(size).env("OFI_MTL_REPORT_AFTER", "20s").timeout(Duration::from_secs(600))
 }
 
-/// Runs the cases as three ranks on one host.
+/// Runs the cases as three ranks on one host, which have not met before the first.
 #[track_caller]
 pub(crate) fn conform(route: &Route, cases: &[Case]) {
-    ranks(route, 3).run(|| Job::new(route.join_on_one_host()?).run(cases));
+    ranks(route, 3).run(|| {
+        let job = Job::new(route.join()?);
+        job.run_cases(cases)?;
+        Route::check_paths_on_one_host(&job.endpoint)?;
+        Ok(job.endpoint.close()?)
+    });
 }
 
 /// Runs the cases with rank `i` on `hosts[i]`. Ranks on one host must share memory.

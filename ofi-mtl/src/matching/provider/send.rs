@@ -29,6 +29,11 @@ impl Engine {
                 return false;
             }
         }
+        // At an unexpected message from a sender that it has no address for, tcp stops reading, so a
+        // HELLO behind that message would never be seen.
+        if !self.greet(peer) {
+            return false;
+        }
         if kind == SendKind::Rts {
             source = Source::EMPTY;
         }
@@ -50,7 +55,6 @@ impl Engine {
             rail.port.send(label, source, Token::Send(id).pack()).map(Some)
         };
         let Some(operation) = self.accepted(peer, 0, answer) else { return false };
-        self.peers[peer].health.exchanged = true;
         let outgoing = self.outgoing(id);
         (outgoing.operation, outgoing.stage) = (operation, stage);
         if stage == Stage::Ended {

@@ -1,11 +1,11 @@
 //! Providers with little room, few bits or full queues.
 
-use ofi_mtl::Matching;
 use ofi_mtl::testing::Outcome;
-use ofi_mtl_tests::Route;
+use ofi_mtl::{Any, Matching};
+use ofi_mtl_tests::{Route, payload};
 
 use super::conform_despite;
-use crate::body::{Job, assert_refused, cases, check, conform, ranks};
+use crate::body::{Job, LARGE, assert_refused, cases, check, conform, finish, ranks};
 use crate::cases::{completion, matching, order};
 
 fn both_layouts() -> [Route; 2] {
@@ -43,6 +43,43 @@ fn hazard_12_two_hundred_unexpected_messages_block_nothing_on_tcp() {
     let newer = Route::both("tcp").into_iter().map_while(Route::on_libfabric2);
     for route in Route::both("tcp").into_iter().chain(newer) {
         conform(&route, cases![order::the_last_message_can_be_received_first]);
+    }
+}
+
+fn the_second_is_received_first(job: &Job) -> Outcome {
+    match job.rank {
+        0 => finish([job.isend(1, 1, 1, 8), job.isend(1, 2, 2, 8)])?,
+        1 => {
+            check(job.irecv(Any, 2, 8).wait(), (0, 2, 8), 2);
+            job.expect(0, 1, 1, 8);
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+fn each_is_claimed_in_turn(job: &Job) -> Outcome {
+    let sizes = [8, LARGE, 8];
+    match job.rank {
+        0 => finish(sizes.map(|len| job.isend(1, 1, 7, len)))?,
+        1 => {
+            // None is received before all are claimed, since a posted receive makes tcp read on.
+            for (len, message) in sizes.map(|len| (len, job.world.claim(Any, 1))) {
+                check(message?.irecv(payload::blank(len)).wait(), (0, 1, len), 7);
+            }
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+/// tcp stops reading at an unexpected message from a sender whose address it has not been given.
+#[test]
+fn hazard_12_a_strangers_first_message_blocks_nothing() {
+    for route in Route::all() {
+        // Each needs a job of its own, in which the two have not met.
+        conform(&route, cases![the_second_is_received_first]);
+        conform(&route, cases![each_is_claimed_in_turn]);
     }
 }
 
