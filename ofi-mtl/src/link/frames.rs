@@ -97,6 +97,11 @@ impl Engine {
         if !self.fabric.is_redundant() {
             paths[0].route = Some(self.fabric.rails[0].port.route(&card.rails[0].address)?);
         }
+        if self.provider.is_some() {
+            // Control frames name no transfer.
+            let unused_bits = self.internal_bits(InternalKind::Control, 0, 1);
+            self.fabric.rails[0].port.read_on(unused_bits);
+        }
         let frames = self.peers[peer].frames.get_or_insert_default();
         (frames.key, frames.capacity, frames.paths) = (card.key, capacity, paths);
         self.peers[peer].record_payload = capacity - FRAME_OVERHEAD;

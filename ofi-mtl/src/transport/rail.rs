@@ -118,6 +118,9 @@ pub(crate) trait Rail: Send {
     fn address(&self) -> &[u8];
     /// Checks a peer's address, which may be any bytes, and enters it.
     fn route(&mut self, address: &[u8]) -> Result<Route>;
+    /// After `route`, takes in what the provider held back for want of that address. No message may
+    /// have these match bits.
+    fn read_on(&mut self, _unused_bits: u64) {}
 
     /// Sends at most `inject_size` bytes, which are free again on return.
     fn inject(&mut self, label: Label, bytes: &[u8]) -> Result<(), Refusal>;

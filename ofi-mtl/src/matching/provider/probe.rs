@@ -22,11 +22,6 @@ impl Engine {
 
     /// A claim takes several peeks in a row, and would start over for ever if one refusal ended it.
     fn start_peek(&mut self, filter: Filter, claim: bool, serial: u32) -> Result<Option<Operation>> {
-        // The receive that replaces a HELLO's makes tcp take in the message that it had stopped at, and
-        // forget a claim on it. So that receive goes first.
-        if self.fabric.needs_care {
-            self.care_for_rails();
-        }
         for _ in 0..PEEK_ATTEMPTS {
             // A deferred receive has the first right to whatever is there.
             if !self.matcher().deferred.is_empty() || self.fabric.rails.is_empty() {

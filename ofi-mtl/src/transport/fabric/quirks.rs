@@ -33,6 +33,9 @@ pub(super) struct Quirks {
     pub(super) lazy_inject: bool,
     /// Whether a new receive meets the waiting messages only when the provider is next driven, if then.
     pub(super) lazy_match: bool,
+    /// Whether it stops reading at an unexpected message from an address that it has not been given. It
+    /// reads on only when a receive stays posted, and then forgets a claim on that message.
+    pub(super) stops_at_strangers: bool,
     /// Before this version its reads are unsafe, and this other provider stands in if reads are wanted.
     pub(super) reader_before: Option<(Version, &'static str)>,
     /// The provider that took this one's place in later versions.
@@ -69,6 +72,7 @@ const UNKNOWN: Quirks = Quirks {
     send_size_before: None,
     lazy_inject: false,
     lazy_match: false,
+    stops_at_strangers: false,
     reader_before: None,
     successor: None,
     interface_variable: None,
@@ -111,6 +115,7 @@ pub(super) static TABLE: [Quirks; 14] = [
         automatic: true,
         unbounded_receives_since: ALWAYS,
         wait_fd: true,
+        stops_at_strangers: true,
         interface_variable: Some("FI_TCP_IFACE"),
         cures: &[
             // Past this many unexpected messages it stops reading a peer's socket. Their size has no limit.

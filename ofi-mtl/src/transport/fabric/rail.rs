@@ -252,6 +252,14 @@ impl Rail for FabricRail {
         Ok(Route(self.first_route + self.routes.len() as u64 - 1))
     }
 
+    fn read_on(&mut self, bits: u64) {
+        if self.offer.site.quirks().stops_at_strangers
+            && let Ok(receive) = self.receive(Filter { from: None, bits, ignore: 0 }, Sink::EMPTY, 0, 0)
+        {
+            self.abandon(receive);
+        }
+    }
+
     fn inject(&mut self, label: Label, bytes: &[u8]) -> Result<(), Refusal> {
         let (endpoint, to) = (self.endpoint()?, self.entry(label.to)?);
         let (start, len) = (bytes.as_ptr().cast(), bytes.len());

@@ -1,5 +1,8 @@
 //! Providers with little room, few bits or full queues.
 
+use std::thread::sleep;
+use std::time::Duration;
+
 use ofi_mtl::testing::Outcome;
 use ofi_mtl::{Any, Matching};
 use ofi_mtl_tests::{Route, payload};
@@ -73,6 +76,48 @@ fn each_is_claimed_in_turn(job: &Job) -> Outcome {
     Ok(())
 }
 
+/// The pauses have one poll of rank 1 find rank 0's greeting and message, and then a backlog of rank 2's
+/// offers, which takes every receive that is posted for frames.
+fn a_claim_holds_amid_a_backlog(job: &Job) -> Outcome {
+    const OFFERS: u64 = 2000;
+    let pause = |millis| sleep(Duration::from_millis(millis));
+    let connect = || {
+        (0..20).try_for_each(|_| {
+            pause(1);
+            job.world.try_probe(Any, 9).map(drop)
+        })
+    };
+    match job.rank {
+        0 => {
+            pause(100);
+            let send = job.isend(1, 1, 0, 0);
+            connect()?;
+            pause(200);
+            finish([send])?;
+        }
+        1 => {
+            job.expect(2, 3, 0, 0);
+            pause(200);
+            connect()?;
+            pause(400);
+            let message = job.world.claim(Any, 1)?;
+            (0..OFFERS).for_each(|seed| job.expect(2, 2, seed, 8));
+            check(message.irecv(payload::blank(8)).wait(), (0, 1, 0), 0);
+        }
+        _ => {
+            job.world.ssend::<u8>(1, 3, &[])?;
+            pause(450);
+            // Progress after each gives it a frame of its own.
+            let offer = |seed| {
+                let send = job.isend(1, 2, seed, 8);
+                job.world.try_probe(Any, 9).map(|_| send)
+            };
+            finish((0..OFFERS).map(offer).collect::<Result<Vec<_>, _>>()?)?;
+        }
+    }
+    Ok(())
+}
+
 /// tcp stops reading at an unexpected message from a sender whose address it has not been given.
 #[test]
 fn hazard_12_a_strangers_first_message_blocks_nothing() {
@@ -80,6 +125,9 @@ fn hazard_12_a_strangers_first_message_blocks_nothing() {
         // Each needs a job of its own, in which the two have not met.
         conform(&route, cases![the_second_is_received_first]);
         conform(&route, cases![each_is_claimed_in_turn]);
+    }
+    if let Some(route) = Route::provider("tcp").on_libfabric2() {
+        conform(&route.with("OFI_MTL_EAGER_LIMIT", "0"), cases![a_claim_holds_amid_a_backlog]);
     }
 }
 
