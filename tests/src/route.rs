@@ -124,8 +124,13 @@ impl Route {
 
     /// Asking for a path links to the peer, so a test of first contact asks only afterwards.
     pub fn check_paths_on_one_host(endpoint: &Endpoint) -> ofi_mtl::Result<()> {
-        let path = if endpoint.setup().shared_memory { Path::SharedMemory } else { Path::Fabric };
+        Self::check_paths(endpoint, |_| endpoint.setup().shared_memory)
+    }
+
+    /// Panics unless just these other ranks are reached through shared memory, and the rest by the fabric.
+    pub fn check_paths(endpoint: &Endpoint, shares_memory: impl Fn(usize) -> bool) -> ofi_mtl::Result<()> {
         for rank in (0..endpoint.size()).filter(|&rank| rank != endpoint.rank()) {
+            let path = if shares_memory(rank) { Path::SharedMemory } else { Path::Fabric };
             assert_eq!(endpoint.world().path(rank)?, path, "the path to rank {rank}");
         }
         Ok(())

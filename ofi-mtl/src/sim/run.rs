@@ -143,10 +143,11 @@ impl<W: Workload> Run<W> {
                 self.agendas[rank].paused_until = now + lasts;
                 // A rank whose rails all failed to reopen cannot retry while it pauses.
                 if lasts > LINK_TIMEOUT && job.is_running(rank) && job.has_no_open_rail(rank) {
-                    let on_one_host = job.scenario.on_one_host;
-                    (0..self.agendas.len())
-                        .filter(|&peer| peer != rank && rank.max(peer) >= on_one_host)
-                        .for_each(|peer| self.inflict(Fault::Partition([rank, peer])));
+                    for peer in 0..self.agendas.len() {
+                        if peer != rank && !self.job.scenario.share_a_host(rank, peer) {
+                            self.inflict(Fault::Partition([rank, peer]));
+                        }
+                    }
                 }
             }
             Fault::Kill(rank) if job.ranks[rank].engine.is_some() => {

@@ -178,6 +178,10 @@ impl Scenario {
         (at, fault)
     }
 
+    pub(super) fn share_a_host(&self, a: usize, b: usize) -> bool {
+        a.max(b) < self.on_one_host
+    }
+
     pub(super) fn matcher(&self) -> Choice {
         let Some(family) = self.family else { return on_host() };
         let RailLimits { tag_bits, receive_room, cq_data_bytes, .. } = self.limits;

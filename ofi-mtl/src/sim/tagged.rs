@@ -130,7 +130,7 @@ impl Tagged {
         let Some((slot, id, message)) = oldest else { return };
         // A ring is fast, so the receiver may answer while the sender is still in its call.
         let Message { channel, to, tag, .. } = self.history.messages[message];
-        if to != rank && rank.max(to) < job.scenario.on_one_host && job.is_running(to) {
+        if to != rank && job.scenario.share_a_host(rank, to) && job.is_running(to) {
             self.receive(job, Pattern { channel, from: Some(rank), to, tag: Some(tag) }, 256);
             job.engine(to).progress();
             self.collect(job, to);

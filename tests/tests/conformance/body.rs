@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use ofi_mtl::launch::Report;
 use ofi_mtl::testing::{Outcome, Ranks};
-use ofi_mtl::{Any, Channel, Endpoint, Matching, Path, Request, Status};
+use ofi_mtl::{Any, Channel, Endpoint, Matching, Request, Status};
 use ofi_mtl_tests::{Network, Route, payload};
 
 /// What follows every receive buffer's message, and must stay untouched.
@@ -136,10 +136,7 @@ pub(crate) fn conform(route: &Route, cases: &[Case]) {
 pub(crate) fn across(network: &Network, hosts: &[usize], route: &Route, cases: &[Case]) {
     ranks(route, hosts.len()).wrap(|rank| network.enter(hosts[rank])).run(|| {
         let job = Job::new(route.join()?);
-        for rank in (0..hosts.len()).filter(|&rank| rank != job.rank) {
-            let path = if hosts[rank] == hosts[job.rank] { Path::SharedMemory } else { Path::Fabric };
-            assert_eq!(job.world.path(rank)?, path, "the path to rank {rank}");
-        }
+        Route::check_paths(&job.endpoint, |rank| hosts[rank] == hosts[job.rank])?;
         job.run(cases)
     });
 }
